@@ -1,0 +1,3 @@
+from art_geometry.cli import main
+
+raise SystemExit(main())

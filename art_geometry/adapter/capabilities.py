@@ -1,0 +1,101 @@
+"""Refusals for models whose derivatives would be missing or silently wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from art_geometry.adapter.network import Network
+from art_geometry.geometry.jacobians import Linearization, Model
+from art_geometry.runtime.modes import module_mode, seeded
+
+
+def require_gradient(network: Network) -> None:
+    if not network.differentiable:
+        raise ValueError(
+            "The classifier's output has no gradient in its input: the model detaches it, or runs under no_grad. "
+            "Remove that, or use evaluate, whose black-box attack needs no gradient."
+        )
+
+
+def require_independent_rows(network: Network) -> None:
+    for name, module in network.classifier.model.named_modules():
+        if isinstance(module, _BatchNorm) and module.running_mean is None:
+            raise ValueError(
+                f"Layer {name!r} normalizes by the batch even when predicting, so a point has no prediction of its "
+                "own. Build it with track_running_stats=True."
+            )
+
+
+def require_trainable_jacobian(network: Network, freeze_batchnorm: bool, remedy: str) -> None:
+    with module_mode(network.model, training=True, freeze_batchnorm=freeze_batchnorm):
+        require_second_derivative(network, training=True, remedy=remedy)
+
+
+def require_second_derivative(network: Network, *, training: bool, remedy: str) -> None:
+    require_gradient(network)
+    if names := network.preprocessing.numpy_steps(training=training):
+        raise ValueError(
+            f"The numpy defence {names[0]} has no second derivative. Use a PyTorch version of it, or {remedy}."
+        )
+    f = network.training_logits if training else network.logits
+    with network.full_precision():
+        if fault := _fault(f, network.sample):
+            raise ValueError(
+                f"{_culprit(network, f)} {fault}. Write it with plain, uncompiled torch operations (in an autograd "
+                f"function, its backward too), or {remedy}."
+            )
+
+
+def _fault(f: Model, x: Tensor) -> str | None:
+    """Tests ``<J^T v, u> = <v, J u>``, which fails where a backward pass cannot itself be differentiated."""
+    with torch.enable_grad():
+        at = Linearization(f, x)
+        # Fixed, generic values: a check must not use up the caller's random numbers.
+        v = torch.arange(1, at.logits.numel() + 1, dtype=x.dtype, device=x.device).sin().view(at.logits.shape)
+        v[1:] = 0
+        try:
+            pulled, pushed = at.pull_and_push(v, 1.0)
+            at.gradient(pulled, pulled.detach())
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            return f"has no second derivative ({str(error).splitlines()[0]})"
+    if pulled[1:].abs().sum() > 0:
+        return "mixes the rows of a batch, so it has no Jacobian per sample"
+    squared = pulled.detach().square().sum()
+    if ((v * pushed).sum() - squared).abs() > 0.02 * squared:
+        return "has no second derivative (its backward pass is not differentiable)"
+    return None
+
+
+def _culprit(network: Network, f: Model) -> str:
+    """Names the innermost layer that shows the fault by itself."""
+    calls: list[tuple[str, nn.Module, Tensor]] = []
+
+    def recorder(name: str) -> Callable[..., None]:
+        def record(module: nn.Module, args: tuple[Any, ...], _: Any) -> None:
+            if len(args) == 1 and isinstance(args[0], Tensor) and args[0].is_floating_point():
+                calls.append((name, module, args[0].detach().clone()))
+
+        return record
+
+    layers = network.classifier.model.named_modules()
+    hooks = [m.register_forward_hook(recorder(name)) for name, m in layers if not isinstance(m, torch.jit.ScriptModule)]
+    try:
+        Linearization(f, network.sample)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    with seeded(0):
+        for name, module, x in calls:  # hooks fire innermost first
+            try:
+                if name and _fault(lambda v, layer=module: layer(v).flatten(1), x):  # type: ignore[misc]
+                    return f"Layer {name!r} ({type(module).__name__})"
+            except (AttributeError, IndexError, ValueError):
+                continue  # it does not map one batch to another, so it cannot be tried alone
+    return f"The model ({type(network.classifier.model).__name__}) or its preprocessing"

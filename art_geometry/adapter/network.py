@@ -1,0 +1,175 @@
+"""An ART classifier as a differentiable function from raw inputs to logits."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from art.estimators.classification import PyTorchClassifier
+from torch import Tensor
+
+from art_geometry.adapter.arrays import clip_bounds
+from art_geometry.adapter.outputs import Outputs, check_output_options
+from art_geometry.adapter.preprocessing import Preprocessing, Step
+from art_geometry.runtime.chunks import chunk_size, in_chunks
+from art_geometry.runtime.kernels import Kernels, native_layout
+from art_geometry.runtime.modes import frozen, module_mode, seeded
+
+_SMOOTHING = {"RandomizedSmoothingMixin", "DeRandomizedSmoothingMixin"}
+
+
+def check_classifier(classifier: Any, name: str = "classifier") -> None:
+    if not isinstance(classifier, PyTorchClassifier):
+        remedy = " Wrap the model in one." if isinstance(classifier, torch.nn.Module) else ""
+        raise TypeError(f"{name} must be an ART PyTorchClassifier, not a {type(classifier).__name__}.{remedy}")
+    if _SMOOTHING & {base.__name__ for base in type(classifier).__mro__}:
+        raise TypeError(
+            f"{name} is a smoothed classifier, which predicts by a vote that its model does not compute. Use its "
+            "certify method, or wrap the model together with its noise in a plain PyTorchClassifier."
+        )
+
+
+class Network:
+    """The classifier for the length of one public call. `sample` holds inputs to try it on.
+
+    Attributes:
+        passes: Rows sent through the model so far, as "forward" only or with a "gradient".
+        unit: The size of the input's range, per feature: `clip_values`, or else the standardization.
+    """
+
+    def __init__(
+        self,
+        classifier: PyTorchClassifier,
+        sample: np.ndarray,
+        *,
+        outputs: str = "auto",
+        threshold: float | None = None,
+        mixed_precision: bool = False,
+    ) -> None:
+        check_output_options(outputs, threshold, classifier.nb_classes)
+        self.classifier, self.device, self.mixed_precision = classifier, classifier.device, False
+        self.model: torch.nn.Module = classifier._model
+        self.nb_classes: int = classifier.nb_classes
+        stored = [*self.model.parameters(), *self.model.buffers()]
+        self.dtype = next((tensor.dtype for tensor in stored if tensor.is_floating_point()), torch.float32)
+        if self.dtype not in (torch.float32, torch.float64):
+            raise TypeError(f"The model's weights are {self.dtype}. Call model.float(), and pass mixed_precision=True.")
+        self.numpy_dtype = np.dtype(np.float64 if self.dtype == torch.float64 else np.float32)
+        self.passes = {"forward": 0, "gradient": 0}
+        self._takes_channels_last = True
+        with frozen(self.model):
+            self.sample = self.tensor(sample[np.arange(2) % len(sample)])
+            bounds = clip_bounds(classifier)
+            self.box = None if bounds is None else (self.tensor(bounds[0]), self.tensor(bounds[1]))
+            self.preprocessing = Preprocessing(classifier, self.sample)
+            self.unit = self._unit()
+            with torch.no_grad():
+                self.outputs = Outputs.detect(
+                    lambda: self._run(self.preprocessing.for_prediction(self.sample)),
+                    self.nb_classes,
+                    classifier.loss,
+                    outputs,
+                    threshold,
+                )
+            try:
+                self._try_gradient()
+            except RuntimeError:
+                self._takes_channels_last = False
+                self._try_gradient()
+        self.weight_bytes = sum(tensor.nbytes for tensor in stored)
+        self.mixed_precision = mixed_precision and self.dtype == torch.float32
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        """A contiguous copy on the model's device and in its dtype."""
+        return torch.from_numpy(np.array(array, self.numpy_dtype, order="C")).to(self.device)
+
+    def labels(self, array: np.ndarray) -> Tensor:
+        return self.tensor(array) if array.ndim == 2 else torch.from_numpy(np.array(array, np.int64)).to(self.device)
+
+    def logits(self, x: Tensor) -> Tensor:
+        """The logits behind `predict`, for code that chooses its own kernels."""
+        return self._logits(x, self.preprocessing.for_prediction)
+
+    def training_logits(self, x: Tensor) -> Tensor:
+        return self._logits(x, self.preprocessing.for_training)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """`logits` with the fastest kernels, in chunks that suit the device."""
+        with self.kernels():
+            parts = list(in_chunks(lambda rows: self.logits(x[rows]), len(x), self.rows_per_pass()))
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def kernels(self) -> Any:
+        return Kernels() if self._has_faster_kernels or self.mixed_precision else nullcontext()
+
+    def rows_per_pass(self) -> int:
+        return chunk_size(self.device, self.row_bytes / (1 + self.mixed_precision), self.weight_bytes)
+
+    @contextmanager
+    def full_precision(self) -> Iterator[None]:
+        mixed, self.mixed_precision = self.mixed_precision, False
+        try:
+            yield
+        finally:
+            self.mixed_precision = mixed
+
+    def predict(self, x: np.ndarray) -> np.ndarray:
+        """The class that the classifier's own `predict` gives each row, or -1 where its output is not finite."""
+        size = max(2, min(self.rows_per_pass(), 256))
+
+        def scores(rows: slice) -> np.ndarray:
+            batch = np.array(x[rows], self.numpy_dtype, order="C")
+            count = len(batch)
+            if count == 1:  # a model that ends in squeeze() loses the axis of a single row
+                batch = np.concatenate([batch, batch])
+            predictions = self.classifier.predict(batch, batch_size=2**31)
+            return predictions.reshape(len(batch), -1, predictions.shape[1]).mean(1, dtype=np.float64)[:count]
+
+        self.passes["forward"] += len(x)
+        with module_mode(self.model, training=False):
+            labels = [self.outputs.decide(part) for part in in_chunks(scores, len(x), size)]
+        return np.concatenate(labels) if labels else np.empty(0, np.int64)
+
+    def behaviour(self, x: np.ndarray) -> list[Any]:
+        """What tells two classifiers with the same weights apart: their defences, and their decisions on `x`."""
+        defences = [*self.classifier.preprocessing_operations, *(self.classifier.postprocessing_defences or [])]
+        settings = [
+            (type(d).__name__, [getattr(d, key, None) for key in d.params if key != "verbose"]) for d in defences
+        ]
+        with seeded(0):
+            return [settings, repr(self.outputs), self.predict(x)]
+
+    def _logits(self, x: Tensor, preprocess: Step) -> Tensor:
+        self.passes["gradient" if x.requires_grad and torch.is_grad_enabled() else "forward"] += len(x)
+        inputs = preprocess(x)
+        logits = self.outputs.logits(lambda: self._run(inputs))
+        if len(logits) % len(x):
+            raise ValueError(f"The classifier turns {len(x)} inputs into {len(logits)} predictions.")
+        # Expectation over transformations repeats each row.
+        return logits if len(logits) == len(x) else logits.view(len(x), -1, self.nb_classes).mean(1)
+
+    def _run(self, inputs: Tensor) -> Tensor:
+        precision = torch.autocast(self.device.type, torch.bfloat16) if self.mixed_precision else nullcontext()
+        with precision, nullcontext() if self._takes_channels_last else native_layout():
+            return self.model(inputs)[-1]
+
+    def _try_gradient(self) -> None:
+        x = self.sample.clone().requires_grad_()
+        with Kernels() as kernels:
+            logits = self.logits(x)
+        self.differentiable = logits.requires_grad
+        if self.differentiable:
+            torch.autograd.grad(logits.sum(), x)
+        self.row_bytes = (kernels.activation_bytes + x.nbytes) / len(x)
+        self._has_faster_kernels = kernels.needed
+
+    def _unit(self) -> Tensor:
+        deviation = self.preprocessing.deviation()
+        fallback = self.sample.new_ones(()) if deviation is None else deviation.abs()
+        if self.box is None:
+            return fallback
+        width = self.box[1] - self.box[0]
+        return torch.where(width.isfinite(), width, fallback)

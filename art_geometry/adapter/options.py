@@ -1,0 +1,58 @@
+"""Checks on keyword arguments. Each error names the argument."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+import math
+from collections.abc import Callable, Collection, Iterable
+from numbers import Integral, Real
+from typing import Any
+
+# Keywords from ART's attacks and trainers that have another form here.
+_REMEDIES = {
+    "random_eps": "ATRMTrainer ramps eps up by itself; for an attack, pass an array with one eps per sample.",
+    "minimal": "Use robustness_curve to find the radius at which each point falls.",
+    "training_mode": "fit always trains in train mode; pass freeze_batchnorm=True to keep BatchNorm's statistics.",
+    "nb_epochs": "Pass it to fit or fit_generator.",
+    "batch_size": "Pass it to fit; a generator has its own batch size.",
+    "drop_last": "Pass it to fit; a DataLoader has its own drop_last.",
+    "use_amp": "Pass mixed_precision=True to fit.",
+    "attacks": "Pass one ART attack as PartialIsometryTrainer(attack=...), or any number to evaluate(attacks=[...]).",
+    "parallel_pool_size": "Run evaluate under torchrun to use several processes.",
+    "estimator_orig": "Use evaluate(classifier, ..., surrogate=...) to attack one model and judge another.",
+    "beta": "There is no TRADES term; ATRMTrainer(ratio=...) sets the share of adversarial examples.",
+    "eps_step": "The attack sets its own step size from eps.",
+    "max_iter": "The attack sets its own number of steps.",
+    "eps": "The penalty's radius is not an attack's eps: leave radius='auto', and add attack= to train on examples.",
+}
+
+
+def refuse_unknown(given: Iterable[str], accepted: Callable[..., Any] | Collection[str], owner: str) -> None:
+    for name in given:
+        known = list(inspect.signature(accepted).parameters if callable(accepted) else accepted)
+        if name not in known or callable(accepted):
+            close = difflib.get_close_matches(name, [other for other in known if other != name], 1)
+            remedy = _REMEDIES.get(name) or (f"Did you mean {close[0]!r}?" if close else "")
+            raise UnknownOption(f"{owner} has no option {name!r}. {remedy}".strip())
+
+
+class UnknownOption(TypeError, ValueError):
+    """Python raises TypeError for an unknown keyword, and ART's `set_params` raises ValueError."""
+
+
+def require_integer(name: str, value: Any, minimum: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise ValueError(f"{name} must be an integer of at least {minimum}, got {value!r}.")
+
+
+def require_number(name: str, value: Any, *, positive: bool = False, at_most: float = math.inf) -> None:
+    valid = isinstance(value, Real) and math.isfinite(value) and 0 <= float(value) <= at_most
+    if not valid or (positive and value == 0):
+        limit = "" if at_most == math.inf else f" up to {at_most:g}"
+        raise ValueError(f"{name} must be a {'positive' if positive else 'non-negative'} number{limit}, got {value!r}.")
+
+
+def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    if not any(value == choice for choice in choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}.")

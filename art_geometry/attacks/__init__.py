@@ -1,0 +1,1 @@
+"""Searches on tensors, and the ART attacks over them."""

@@ -1,0 +1,110 @@
+"""ATRM as an ART attack."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from art.estimators.classification import PyTorchClassifier
+from art.summary_writer import SummaryWriter
+from torch import Tensor
+
+from art_geometry.adapter.network import Network
+from art_geometry.attacks.atrm_search import ATRMOptions, ATRMSearch
+from art_geometry.attacks.base import Attack, BatchSearch, Found
+from art_geometry.geometry import ThreatModel
+
+
+class ATRMAttack(Attack):
+    """Steepest ascent of each sample's cross-entropy, under a metric made from its curvature.
+
+    A drop-in for `ProjectedGradientDescent`, and with ``max_iter=1`` for `FastGradientMethod`. With several steps or
+    restarts it returns each sample's best iterate. To measure robustness, use `evaluate`.
+
+    Args:
+        estimator: The classifier to attack.
+        norm: `np.inf`, "inf" or any number from 1.
+        eps: The ball's radius in raw input units: a number, or an array per sample or per feature.
+        eps_step: The step's length. None is eps for one step, else ``2.5 * eps / max_iter``.
+        max_iter: The number of steps. The paper takes one.
+        targeted: Move towards the classes in `y`.
+        num_random_init: The number of random starts in the ball; 0 starts at the input.
+        batch_size: The most samples attacked together. It does not change the result.
+        metric: "bfgs" is the paper's Algorithm 2, "hessian" its Eq. 14, and "euclidean" the plain gradient.
+        sigma: The radius of the paper's Riemannian ball (Eq. 16), with inputs in units of their range. `eps` still caps.
+        mask: Zero on the features that must not change, shared or per sample.
+        decay: Momentum, as in ART's PGD.
+        damping: For "hessian", the multiple of the top eigenvalue that is added to the singular ``|H|``.
+        lanczos_steps: For "hessian", the Hessian-vector products per step. For a ReLU network with c classes, c - 1
+            are exact; for any network, as many as it has input features.
+        outputs: "logits", "log_probabilities" or "probabilities", where "auto" mistakes what the model returns.
+        threshold: The probability of class 1 above which a binary model predicts it. None is 0.5.
+        mixed_precision: Search in bfloat16.
+        summary_writer: As in ART. It receives each step's ascent direction as the gradient.
+        verbose: Show a progress bar.
+    """
+
+    attack_params = [  # noqa: RUF012
+        *Attack.attack_params,
+        *("eps_step", "max_iter", "num_random_init", "metric", "sigma", "decay", "damping", "lanczos_steps"),
+        *("mixed_precision", "summary_writer"),
+    ]
+    _can_target = True
+
+    def __init__(
+        self,
+        estimator: PyTorchClassifier,
+        norm: float | str = np.inf,
+        eps: float | np.ndarray = 0.3,
+        eps_step: float | np.ndarray | None = None,
+        *,
+        max_iter: int = 100,
+        targeted: bool = False,
+        num_random_init: int = 0,
+        batch_size: int = 128,
+        metric: str = "bfgs",
+        sigma: float | None = None,
+        mask: np.ndarray | None = None,
+        decay: float | None = None,
+        damping: float = 0.1,
+        lanczos_steps: int = 10,
+        outputs: str = "auto",
+        threshold: float | None = None,
+        mixed_precision: bool = False,
+        summary_writer: str | bool | SummaryWriter = False,
+        verbose: bool = True,
+        **unknown: Any,
+    ) -> None:
+        given = locals()
+        # ART scripts often spell out these defaults, which ask for nothing that is missing here.
+        unknown = {name: value for name, value in unknown.items() if name not in ("random_eps", "minimal") or value}
+        super().__init__(estimator, unknown, **{name: given[name] for name in self.attack_params})
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        ATRMOptions.of(self)
+
+    def _rows_per_search(self, network: Network) -> int:
+        return min(self.batch_size, network.rows_per_pass())
+
+    def _prepare(self, network: Network, x: np.ndarray, threat: ThreatModel) -> BatchSearch:
+        options, writer = ATRMOptions.of(self), self.summary_writer
+        options.check_network(network)
+        step = options.step_in_radii(network, x.shape, self.eps)
+
+        def search(batch: Tensor, labels: Tensor, rows: slice) -> Found:
+            def observe(iteration: int, x_adv: Tensor, direction: Tensor) -> None:
+                writer.update(
+                    batch_id=rows.start,
+                    global_step=iteration,
+                    grad=direction.cpu().numpy(),
+                    estimator=self.estimator,
+                    x=x_adv.cpu().numpy(),
+                    y=np.eye(network.nb_classes, dtype=np.float32)[labels.cpu().numpy()],
+                    targeted=self.targeted,
+                )
+
+            own_step = step if len(step) == 1 else step[rows]
+            return ATRMSearch(network, options, batch, labels, threat[rows], own_step).run(writer and observe)
+
+        return search

@@ -1,0 +1,44 @@
+"""The margin search as an ART attack."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from art.estimators.classification import PyTorchClassifier
+
+from art_geometry.adapter.capabilities import require_gradient
+from art_geometry.adapter.network import Network
+from art_geometry.attacks.base import Attack, BatchSearch
+from art_geometry.attacks.margin_search import LONG, SHORT, MarginSearch
+from art_geometry.geometry import ThreatModel
+
+
+class MarginAttack(Attack):
+    """An untargeted search over each point's nine best rival classes, which spends its passes where a flip is nearest.
+
+    The scale of the logits and the number of classes do not affect it. It returns the first misclassified example
+    it finds, or else the point of smallest margin. It relies on gradients; `evaluate` adds an audit that does not.
+    The arguments are as in `ATRMAttack`.
+    """
+
+    def __init__(
+        self,
+        estimator: PyTorchClassifier,
+        norm: float | str = np.inf,
+        eps: float | np.ndarray = 0.3,
+        *,
+        targeted: bool = False,
+        batch_size: int = 500,
+        mask: np.ndarray | None = None,
+        outputs: str = "auto",
+        threshold: float | None = None,
+        verbose: bool = True,
+        **unknown: Any,
+    ) -> None:
+        given = locals()
+        super().__init__(estimator, unknown, **{name: given[name] for name in self.attack_params})
+
+    def _prepare(self, network: Network, x: np.ndarray, threat: ThreatModel) -> BatchSearch:
+        require_gradient(network)
+        return lambda batch, labels, rows: MarginSearch(network, batch, labels, threat[rows]).run(SHORT + LONG)

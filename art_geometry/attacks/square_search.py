@@ -1,0 +1,81 @@
+"""Random search over square windows, after Andriushchenko et al. (2020). It needs no gradient.
+
+Unlike pyautoattack's, it takes any threat model, can start from a given point, and draws each row's window apart.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from art_geometry.adapter.network import Network
+from art_geometry.attacks.base import Found
+from art_geometry.attacks.layout import ImageLayout
+from art_geometry.geometry import ThreatModel, rows
+from art_geometry.geometry.simplex import margin
+
+_FIRST_AREA, _LAST_AREA = 0.3, 0.005
+_STEPS_PER_DRAW = 25
+
+
+@torch.no_grad()
+def square_search(
+    network: Network, x: Tensor, labels: Tensor, threat: ThreatModel, steps: int, start: Tensor | None = None
+) -> Found:
+    """`steps` queries for each row that has not flipped."""
+    layout = ImageLayout(x.shape[1:])
+    clean = margin(network(x), labels).abs().clamp_min(torch.finfo(x.dtype).tiny)
+    if start is None:
+        stripes = _signs((len(x), layout.channels, 1, layout.sides[1]), x).expand(-1, -1, layout.sides[0], -1)
+        start = x + threat.radius * rows.unit(layout.from_image(stripes) * (threat.radius > 0), threat.norm)
+    x_adv = threat.project(x, start)
+    best = margin(network(x_adv), labels)
+    failed = best.isnan()
+    for first in range(0, steps, _STEPS_PER_DRAW):
+        standing = (~(best < 0)).nonzero()[:, 0]
+        if not len(standing):
+            break
+        origin, point, score, own_labels, own = (
+            x[standing],
+            x_adv[standing],
+            best[standing],
+            labels[standing],
+            threat[standing],
+        )
+        area = _FIRST_AREA * (_LAST_AREA / _FIRST_AREA) ** ((first / steps) ** 0.5)
+        broken_pass = torch.zeros_like(score)
+        for _ in range(min(_STEPS_PER_DRAW, steps - first)):
+            candidate = _propose(origin, point, own, layout.from_image(_windows(origin, layout, area)))
+            value = margin(network(candidate), own_labels)
+            broken_pass += value
+            # Taking ties lets the search drift across a plateau.
+            point, score = torch.where(rows.per_row(value <= score, point), candidate, point), score.fmin(value)
+        x_adv[standing], best[standing] = point, score
+        failed[standing] |= broken_pass.isnan()
+    return Found(x_adv, best / clean, failed)
+
+
+def _windows(x: Tensor, layout: ImageLayout, area: float) -> Tensor:
+    """For each row, a random sign per channel inside one random window, and zero outside."""
+    n, (height, width) = len(x), layout.sides
+    if x.ndim == 2:  # a table's neighbouring columns have nothing in common
+        share = max(area, 1.5 / width)
+        return _signs(x.shape, x) * (torch.rand_like(x) < share)
+    inside = []
+    for size in (height, width):
+        side = min(size, max(1, round((area * height * width) ** 0.5)))
+        offsets = torch.arange(size, device=x.device) - torch.randint(size - side + 1, (n, 1), device=x.device)
+        inside.append((offsets >= 0) & (offsets < side))
+    return _signs((n, layout.channels, 1, 1), x) * (inside[0][:, None, :, None] & inside[1][:, None, None, :])
+
+
+def _propose(x: Tensor, point: Tensor, threat: ThreatModel, window: Tensor) -> Tensor:
+    if threat.norm == torch.inf:
+        return threat.project(x, point + 2 * threat.radius * window)
+    # A push of random strength, for which the projection makes room by shrinking the rest.
+    strength = rows.per_row(torch.rand(len(x), dtype=x.dtype, device=x.device), x)
+    return threat.project(x, point + strength * threat.radius * rows.unit(window * (threat.radius > 0), threat.norm))
+
+
+def _signs(shape: tuple[int, ...], like: Tensor) -> Tensor:
+    return 2 * torch.randint(2, shape, dtype=like.dtype, device=like.device) - 1

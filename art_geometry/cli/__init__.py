@@ -1,0 +1,24 @@
+"""The `art-geometry` command. It exits with 0, with 1 when `--fail-under` is not met, or with 2 on an error."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from collections.abc import Sequence
+
+from art_geometry.cli.arguments import parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = parser().parse_args(argv)
+    try:
+        from art_geometry.cli import commands  # only now, so that --help does not wait for torch
+
+        return commands.run(args)
+    except (ValueError, TypeError, OSError, ImportError, MemoryError, FloatingPointError) as error:
+        print(traceback.format_exc() if args.traceback else f"art-geometry: error: {error}", file=sys.stderr)
+    except KeyboardInterrupt:
+        return 130
+    except Exception:
+        traceback.print_exc()  # Python's own exit code for this is 1, which would read as a failed gate
+    return 2

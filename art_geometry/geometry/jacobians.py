@@ -1,0 +1,123 @@
+"""Per-sample Jacobians: one recorded forward pass, pulled back along many directions with `torch.func.vmap`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from art_geometry.runtime.batchnorm import RowwiseBatchNorm
+from art_geometry.runtime.chunks import chunk_size, in_chunks, items_in_memory, require_memory
+from art_geometry.runtime.kernels import SecondOrderKernels
+
+Model = Callable[[Tensor], Tensor]
+
+
+class Linearization:
+    """`f` at `x`: its logits, and products with each row's own Jacobian J.
+
+    The pass is recorded by autograd, because `torch.func.vjp` rejects old-style autograd functions and any update
+    of a buffer. Dropout therefore uses one mask for all directions.
+    """
+
+    def __init__(self, f: Model, x: Tensor, *, update_running: bool = False) -> None:
+        self.x = x if x.requires_grad else x.detach().requires_grad_()
+        self.batchnorm = RowwiseBatchNorm(update_running=update_running)
+        with torch.enable_grad():
+            own_copy = self.x.clone()  # a first layer may work in place
+            with SecondOrderKernels(self.batchnorm) as kernels:
+                logits = f(own_copy)
+            self.logits = logits[None] if logits.ndim == 1 and len(x) == 1 else logits  # after a final squeeze()
+        self.activation_bytes = kernels.activation_bytes + x.nbytes
+        if self.logits.ndim != 2 or len(self.logits) != len(x):
+            raise ValueError(f"f must return logits of shape ({len(x)}, classes), not {tuple(logits.shape)}.")
+        if not self.logits.requires_grad:
+            raise ValueError("f's output has no gradient: it detaches its input, or runs under no_grad.")
+
+    def gradient(self, output: Tensor, cotangent: Tensor, *, graph: bool = False, of: Tensor | None = None) -> Tensor:
+        """The gradient of ``<output, cotangent>`` in x (or in `of`), with batch statistics held constant."""
+        source = self.x if of is None else of
+        if not output.requires_grad:
+            return torch.zeros_like(source)
+        with self.batchnorm.held():
+            (result,) = torch.autograd.grad(
+                output, source, cotangent, retain_graph=True, create_graph=graph, allow_unused=True
+            )
+        if result is None and output is self.logits:
+            raise ValueError("f's output has no gradient in its input: it detaches the input.")
+        return torch.zeros_like(source) if result is None else result
+
+    def pull(self, cotangent: Tensor, *, graph: bool = False) -> Tensor:
+        """``J^T v`` for `cotangent` v of shape (n, c). With `graph`, it is differentiable."""
+        return self.gradient(self.logits, cotangent, graph=graph)
+
+    def pull_each(self, cotangents: Tensor, *, graph: bool = False) -> Tensor:
+        """`pull` for each of k cotangents per row: (n, k, c) to (n, k, *input)."""
+
+        def pull_chunk(chunk: slice) -> Tensor:
+            part = cotangents[:, chunk]
+            if part.shape[1] > 1:
+                try:
+                    with warnings.catch_warnings():
+                        warnings.filterwarnings("ignore", "There is a performance drop")
+                        return torch.func.vmap(lambda v: self.pull(v, graph=graph), 1, 1)(part)
+                except torch.OutOfMemoryError:
+                    raise
+                except RuntimeError:
+                    pass  # a backward pass that leaves torch, or reads its values, cannot be vectorized
+            return torch.stack([self.pull(v, graph=graph) for v in part.unbind(1)], 1)
+
+        size = chunk_size(self.x.device, self.activation_bytes)
+        return torch.cat(list(in_chunks(pull_chunk, cotangents.shape[1], size)), 1)
+
+    def pull_and_push(self, cotangent: Tensor, weights: Tensor | float) -> tuple[Tensor, Tensor]:
+        """``u = J^T v``, differentiable, and ``J (weights * u)``, not."""
+        with torch.enable_grad():
+            cotangent = cotangent.clone() if cotangent.requires_grad else cotangent.detach().requires_grad_()
+            pulled = self.pull(cotangent, graph=True)
+        # J^T v is linear in v, so its derivative in v is J.
+        return pulled, self.gradient(pulled, weights * pulled.detach(), of=cotangent)
+
+
+def over_rows(f: Model, x: Tensor, work: Callable[[Linearization, slice], Tensor]) -> Tensor:
+    """`work` on as many rows at a time as suit the device; on all at once if `f` uses batch statistics."""
+    if len(x) == 0:
+        raise ValueError("x has no rows.")
+    if len(x) <= 2:
+        return work(Linearization(f, x), slice(None))
+    trial = Linearization(f, x[:2])
+    if trial.batchnorm.used_batch_statistics:
+        return work(Linearization(f, x), slice(None))
+    size = rows_per_chunk(trial)
+    return torch.cat(list(in_chunks(lambda rows: work(Linearization(f, x[rows]), rows), len(x), size)))
+
+
+def rows_per_chunk(trial: Linearization) -> int:
+    """How many rows like those of `trial` to pull back together, along every class."""
+    row_bytes, classes = trial.activation_bytes / len(trial.x), trial.logits.shape[1]
+    kept = classes * (2 * row_bytes + 3 * trial.logits[0].nbytes)
+    return min(chunk_size(trial.x.device, row_bytes), items_in_memory(trial.x.device, kept))
+
+
+def jacobian(f: Model, x: Tensor, *, create_graph: bool = False) -> Tensor:
+    """Each row's Jacobian of the logits, of shape ``(n, c, *input)``.
+
+    Rows never mix, even under train-mode BatchNorm. `create_graph` makes the result differentiable in the weights.
+    A result larger than a quarter of the free memory raises `MemoryError` at once.
+
+    >>> layer = torch.nn.Linear(3, 2)
+    >>> torch.allclose(jacobian(layer, torch.randn(5, 3))[0], layer.weight)
+    True
+    """
+
+    def pull_classes(at: Linearization, _: slice) -> Tensor:
+        n, c = at.logits.shape
+        graph_bytes = create_graph * at.activation_bytes * len(x) / n
+        what = f"The Jacobian of {len(x)} inputs with {c} classes"
+        require_memory(c * (2 * x.nbytes + graph_bytes), x.device, what, "Pass fewer inputs at a time.")
+        axes = torch.eye(c, dtype=at.logits.dtype, device=x.device)
+        return at.pull_each(axes.expand(n, c, c), graph=create_graph)
+
+    return over_rows(f, x, pull_classes)

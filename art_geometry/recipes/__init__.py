@@ -1,0 +1,1 @@
+"""The papers' networks, data sets and experiments."""

@@ -1,0 +1,1 @@
+"""How torch runs a model: module modes, BatchNorm statistics, kernels, chunks, checkpoints and ranks."""

@@ -1,0 +1,61 @@
+"""How much work goes through the model at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import psutil
+import torch
+
+Result = TypeVar("Result")
+
+# Activations beyond this leave the CPU's cache.
+_CPU_BYTES = 24 * 2**20
+_CPU_HELD_BYTES = 2**29
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return int(psutil.virtual_memory().available)
+
+
+def chunk_size(device: torch.device, item_bytes: float, weight_bytes: int = 0) -> int:
+    """How many items of `item_bytes` to process together. Large weights need more items to pay for reading them."""
+    if device.type == "cuda":
+        return items_in_memory(device, item_bytes)
+    return max(1, int(max(_CPU_BYTES, 4 * weight_bytes) / max(item_bytes, 1)))
+
+
+def items_in_memory(device: torch.device, item_bytes: float) -> int:
+    """How many items to hold at once. On the CPU it ignores the free memory, so that results repeat exactly."""
+    budget = free_bytes(device) // 4 if device.type == "cuda" else _CPU_HELD_BYTES
+    return max(1, int(budget / max(item_bytes, 1)))
+
+
+def in_chunks(work: Callable[[slice], Result], total: int, size: int) -> Iterator[Result]:
+    """`work` on consecutive, evenly sized slices of `range(total)`. Running out of memory halves the slices."""
+    start = 0
+    while start < total:
+        remaining = total - start
+        length = -(-remaining // -(-remaining // size))
+        try:
+            result = work(slice(start, start + length))
+        except torch.OutOfMemoryError:
+            if length == 1:
+                raise
+            size = length // 2
+            continue
+        start += length
+        yield result
+
+
+def require_memory(needed: float, device: torch.device, what: str, remedy: str) -> None:
+    """Refuse work that would take more than half of the free memory."""
+    if needed > _CPU_BYTES and needed > (limit := free_bytes(device) / 2):
+        raise MemoryError(
+            f"{what} needs about {needed / 2**30:.1f} GiB, over the limit of {limit / 2**30:.1f} GiB "
+            f"(half of the free memory). {remedy}"
+        )

@@ -1,0 +1,28 @@
+"""Writing a file so that a crash never leaves half of it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def atomic_writer(path: PathLike, *, overwrite: bool = True) -> Iterator[BinaryIO]:
+    path = Path(path)
+    if not overwrite and path.exists():
+        raise FileExistsError(f"{path} exists. Choose another name, or pass overwrite=True.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with draft.open("w+b") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,205 @@
+"""Faster forms of common layers, swapped in while a model runs. The model itself is never edited."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from art_geometry.runtime import derivatives, products
+from art_geometry.runtime.batchnorm import RowwiseBatchNorm
+
+# Below this many values a layer is quicker than the Python that would replace it.
+_WORTH_REPLACING = 2**15
+# Layers this narrow read the input or write the logits, where bfloat16 would round small perturbations away.
+_THIN_CHANNELS, _THIN_FEATURES = 4, 32
+
+_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+
+_converted: ContextVar[dict[tuple[int, torch.dtype], Tensor] | None] = ContextVar("converted", default=None)
+_native_layout: ContextVar[bool] = ContextVar("native_layout", default=False)
+
+
+@contextmanager
+def constant_weights() -> Iterator[None]:
+    """Promise that no weight changes inside, so that each is converted to a faster layout or type only once."""
+    token = _converted.set({})
+    try:
+        yield
+    finally:
+        _converted.reset(token)
+
+
+@contextmanager
+def native_layout() -> Iterator[None]:
+    """Keep channels-last tensors away from a model that cannot take them."""
+    token = _native_layout.set(True)
+    try:
+        yield
+    finally:
+        _native_layout.reset(token)
+
+
+class Kernels(TorchFunctionMode):
+    """Runs a forward pass that is quick to differentiate once.
+
+    Attributes:
+        activation_bytes: The size of all results so far, as a measure of the pass's memory.
+        needed: Whether the pass had a layer that gains from this. Others run quicker without it.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.activation_bytes, self.needed = 0, False
+        self.replacements: dict[Any, Callable[..., Any]] = {
+            torch.conv2d: self._conv2d,
+            F.linear: _linear,
+            Tensor.view: _view,
+            **{rnn: _without_cudnn(rnn) for rnn in _RECURRENT},
+        }
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = self.replacements.get(func, func)(*args, **(kwargs or {}))
+        self.needed = self.needed or func is torch.conv2d or func in _RECURRENT or _is_wide_linear(func, args)
+        output = result[0] if type(result) is tuple and result else result
+        if type(output) is Tensor and output.layout is torch.strided:
+            self.activation_bytes += output.nbytes
+        return result
+
+    def _conv2d(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+    ) -> Tensor:
+        if input.ndim != 4:
+            return torch.conv2d(input, weight, bias, stride, padding, dilation, groups)
+        device = input.device.type
+        if _autocasting(input):
+            dtype = weight.dtype if input.shape[1] <= _THIN_CHANNELS else torch.get_autocast_dtype(device)
+            with torch.autocast(device, enabled=False):
+                bias = None if bias is None else bias.to(dtype)
+                return self._conv2d(input.to(dtype), _convert(weight, dtype), bias, stride, padding, dilation, groups)
+        weight = _convert(weight, weight.dtype)
+        if not (input.requires_grad and torch.is_grad_enabled() and self._rewrites_gradient(input, padding)):
+            return torch.conv2d(input, weight, bias, stride, padding, dilation, groups)
+        output = torch.conv2d(input.detach(), weight, bias, stride, padding, dilation, groups)
+        layout = (_pair(stride), _pair(padding), _pair(dilation), groups)
+        return derivatives.ConvolutionInput.apply(output, input, weight, layout)
+
+    def _rewrites_gradient(self, x: Tensor, padding: Any) -> bool:
+        return x.shape[1] == 1 and x.device.type == "cpu" and not isinstance(padding, str)
+
+
+class SecondOrderKernels(Kernels):
+    """Runs a forward pass whose input gradient is per row, and quick to differentiate again."""
+
+    def __init__(self, batchnorm: RowwiseBatchNorm) -> None:
+        super().__init__()
+        self.replacements |= batchnorm.replacements() | {
+            F.relu: _relu,
+            torch.relu: _relu,
+            Tensor.relu: _relu,
+            F.max_pool2d: _max_pool2d,
+            F.hardsigmoid: _hardsigmoid,
+            F.scaled_dot_product_attention: _with_plain_attention(F.scaled_dot_product_attention),
+            F.multi_head_attention_forward: _with_plain_attention(F.multi_head_attention_forward),
+        }
+
+    def _rewrites_gradient(self, x: Tensor, padding: Any) -> bool:
+        return not isinstance(padding, str)
+
+
+def _is_wide_linear(func: Any, args: Any) -> bool:
+    return func is F.linear and len(args) > 1 and args[1].numel() >= _WORTH_REPLACING
+
+
+def _autocasting(x: Tensor) -> bool:
+    return x.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64
+
+
+def _convert(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    channels_last = weight.ndim == 4 and weight.device.type == "cpu" and not _native_layout.get()
+    layout = torch.channels_last if channels_last else torch.preserve_format
+    cache = _converted.get()
+    # Only a parameter is sure to outlive the cache; a computed weight's id may be reused.
+    if cache is None or not isinstance(weight, nn.Parameter) or weight.requires_grad:
+        return weight.to(dtype, memory_format=layout)
+    if (id(weight), dtype) not in cache:
+        cache[id(weight), dtype] = weight.to(dtype, memory_format=layout)
+    return cache[id(weight), dtype]
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not _autocasting(input):
+        return products.linear(input, weight, bias)
+    if min(weight.shape) > _THIN_FEATURES:
+        return F.linear(input, _convert(weight, torch.get_autocast_dtype(input.device.type)), bias)
+    with torch.autocast(input.device.type, enabled=False):
+        return F.linear(input.to(weight.dtype), weight, bias)
+
+
+def _view(x: Tensor, *shape: Any, **named: Any) -> Tensor:
+    """`view` that also takes the channels-last tensors which our convolutions return."""
+    if named or x.is_contiguous() or isinstance(shape[0], torch.dtype):
+        return x.view(*shape, **named)
+    return x.reshape(*shape)
+
+
+def _relu(input: Tensor, inplace: bool = False) -> Tensor:
+    if input.numel() < _WORTH_REPLACING:
+        return F.relu(input, inplace)
+    return derivatives.ReLU.apply(input, inplace)
+
+
+def _max_pool2d(
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Tensor:
+    window = (_pair(kernel_size), _pair(stride or kernel_size), _pair(padding), _pair(dilation), ceil_mode)
+    return derivatives.MaxPool.apply(input, window)
+
+
+def _hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    """torch's own has no second derivative."""
+    output = F.hardtanh(input / 6 + 0.5, 0.0, 1.0)
+    return input.copy_(output) if inplace else output
+
+
+def _with_plain_attention(attention: Callable[..., Any]) -> Callable[..., Any]:
+    """The fused attention kernels have no second derivative."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+            return attention(*args, **kwargs)
+
+    return run
+
+
+def _without_cudnn(rnn: Callable[..., Any]) -> Callable[..., Any]:
+    """cuDNN's recurrent layers have no derivative in eval mode, and never a second one."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with torch.backends.cudnn.flags(enabled=False):
+            return rnn(*args, **kwargs)
+
+    return run
+
+
+def _pair(value: Any) -> derivatives.Pair:
+    return (value, value) if isinstance(value, int) else (value[0], value[-1])

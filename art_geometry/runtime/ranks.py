@@ -1,0 +1,82 @@
+"""Work across the processes of torch.distributed. Without a process group, each function is the identity."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Value = TypeVar("Value")
+
+
+@contextmanager
+def torchrun_group(*, cuda: bool) -> Iterator[None]:
+    """Joins the process group if torchrun started this process."""
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or dist.is_initialized():
+        yield
+        return
+    if cuda := cuda and torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if cuda else "gloo")
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def count() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def index() -> int:
+    return dist.get_rank() if count() > 1 else 0
+
+
+def is_first() -> bool:
+    return index() == 0
+
+
+def shard() -> slice:
+    """This rank's share of any sequence that all ranks hold."""
+    return slice(index(), None, count())
+
+
+def gather(value: Value) -> list[Value]:
+    """Every rank's `value`, on every rank."""
+    if count() == 1:
+        return [value]
+    values: list[Any] = [None] * count()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def from_first(value: Value) -> Value:
+    if count() == 1:
+        return value
+    values = [value]
+    dist.broadcast_object_list(values, 0)
+    return values[0]
+
+
+@torch.no_grad()
+def copy_from_first(tensors: Iterable[Tensor]) -> None:
+    if count() > 1:
+        for tensor in tensors:
+            dense = tensor.detach().contiguous()
+            dist.broadcast(dense, 0)
+            tensor.copy_(dense)
+
+
+@torch.no_grad()
+def add_up(tensors: list[Tensor]) -> None:
+    """Replace each tensor by its sum over the ranks, in one message."""
+    if count() > 1 and tensors:
+        flat = torch.cat([tensor.flatten() for tensor in tensors])
+        dist.all_reduce(flat)
+        for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+            tensor.copy_(part.view_as(tensor))

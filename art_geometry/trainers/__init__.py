@@ -1,0 +1,1 @@
+"""One training loop, and each method as a small objective."""

@@ -1,0 +1,180 @@
+"""The ART interface that all our trainers share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+import torch
+from art.defences.trainer import Trainer as ARTTrainer
+from art.estimators.classification import PyTorchClassifier
+
+from art_geometry.adapter.network import Network, check_classifier
+from art_geometry.adapter.options import refuse_unknown
+from art_geometry.adapter.outputs import check_output_options
+from art_geometry.adapter.threats import threat_model
+from art_geometry.runtime.checkpoints import Checkpoint, architecture
+from art_geometry.runtime.files import PathLike
+from art_geometry.runtime.modes import differentiating, module_mode, seeded
+from art_geometry.trainers.batches import ArraySource, GeneratorSource, Source
+from art_geometry.trainers.loop import FitOptions, Loop, Record
+from art_geometry.trainers.objective import Objective
+from art_geometry.trainers.validation import Validation
+
+_FIT_OPTIONS = [field.name for field in fields(FitOptions)]
+
+
+class Trainer(ARTTrainer):
+    """Plain training, and the base of every method's trainer. It uses the classifier's own optimizer and loss.
+
+    Args:
+        classifier: The classifier to train in place.
+        outputs: "logits", "log_probabilities" or "probabilities", where "auto" mistakes what the model returns.
+        threshold: The probability of class 1 above which a binary model predicts it. None is 0.5.
+
+    Attributes:
+        history: One record per epoch of the latest run: `epoch`, `loss`, `penalty`, `accuracy` (on the inputs
+            trained on), `lr`, `seconds` and `cpu_seconds`; with validation also `val_accuracy` and
+            `val_robust_accuracy`.
+    """
+
+    mask: Any = None
+
+    def __init__(
+        self, classifier: PyTorchClassifier, *, outputs: str = "auto", threshold: float | None = None, **unknown: Any
+    ) -> None:
+        refuse_unknown(unknown, type(self), type(self).__name__)
+        check_classifier(classifier)
+        check_output_options(outputs, threshold, classifier.nb_classes)
+        super().__init__(classifier)
+        self.outputs, self.threshold = outputs, threshold
+        self.history: list[Record] = []
+
+    def fit(  # type: ignore[override]
+        self,
+        x: Any,
+        y: Any,
+        *,
+        validation_data: tuple[Any, Any] | None = None,
+        batch_size: int = 128,
+        nb_epochs: int = 20,
+        scheduler: Any = None,
+        scheduler_interval: str = "epoch",
+        freeze_batchnorm: bool = False,
+        checkpoint: PathLike | None = None,
+        validation_eps: float | np.ndarray | None = None,
+        validation_norm: float | str | None = None,
+        keep_best: bool = False,
+        callback: Callable[[Record], Any] | None = None,
+        drop_last: bool = False,
+        mixed_precision: bool = False,
+        verbose: bool = True,
+        **unknown: Any,
+    ) -> None:
+        """Train on arrays. A non-finite loss or gradient raises `FloatingPointError` with the last good weights.
+
+        Args:
+            x: Inputs as an array, a memory map or a tensor.
+            y: Labels as indices, one-hot rows or probabilities.
+            validation_data: A pair (x, y), scored after each epoch. Robust accuracy there comes from a short search
+                on up to 500 points: it ranks epochs, and is no substitute for `evaluate`.
+            batch_size: Rows per step, over all processes together.
+            nb_epochs: Epochs in all, those in a checkpoint included.
+            scheduler: Any torch scheduler on `classifier.optimizer`. `ReduceLROnPlateau` follows the validation
+                error, or else the training loss; with ``mode="max"``, the accuracy.
+            scheduler_interval: Step the scheduler each "epoch" or each "batch".
+            freeze_batchnorm: Keep BatchNorm's running statistics, and normalize by them.
+            checkpoint: A file that is saved after each epoch, and resumed from if it exists.
+            validation_eps: The radius for robust validation. None is the method's own.
+            validation_norm: Its norm. None is the method's own, or else L-infinity.
+            keep_best: End with the weights of the best validation epoch, by robust and then clean accuracy.
+            callback: Called with each epoch's record. Returning True ends the training.
+            drop_last: Leave out an epoch's last, smaller batch.
+            mixed_precision: Run the model's passes in bfloat16. The weights stay in float32.
+            verbose: Show a progress bar.
+        """
+        given = locals()
+        refuse_unknown(unknown, self.fit, "fit")
+        options = self._checked(FitOptions(**{name: given[name] for name in _FIT_OPTIONS}))
+        self._train(ArraySource(self.classifier, x, y, batch_size, drop_last), options)
+
+    def fit_generator(self, generator: Any, nb_epochs: int = 20, **options: Any) -> None:
+        """Train on an ART `DataGenerator` or a torch `DataLoader` of (inputs, labels).
+
+        Args:
+            generator: The batches. Defaults that depend on the data come from its first 2,048 rows.
+            nb_epochs: Epochs in all.
+            **options: The keywords of `fit`, apart from `batch_size` and `drop_last`.
+        """
+        refuse_unknown(options, _FIT_OPTIONS, "fit_generator")
+        checked = self._checked(FitOptions(nb_epochs=nb_epochs, **options))
+        self._train(GeneratorSource(self.classifier, generator), checked)
+
+    def predict(self, x: np.ndarray, **kwargs: Any) -> np.ndarray:
+        """The classifier's own `predict`."""
+        with module_mode(self.classifier.model, training=False):
+            return self.classifier.predict(x, **kwargs)
+
+    def _objective(self, network: Network, source: Source, options: FitOptions) -> Objective:
+        return Objective(network)
+
+    def _settings(self) -> dict[str, Any]:
+        """What a checkpoint must agree on."""
+        # A trailing underscore marks a value derived from the data.
+        return {k: v for k, v in vars(self).items() if k != "history" and not k.startswith("_") and not k.endswith("_")}
+
+    def _checked(self, options: FitOptions) -> FitOptions:
+        optimizer = self.classifier.optimizer
+        if optimizer is None:
+            raise ValueError("classifier has no optimizer: pass optimizer= to PyTorchClassifier.")
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise ValueError("classifier's optimizer is LBFGS, which needs a fixed objective. Use SGD or Adam.")
+        weights = {id(p) for p in self.classifier.model.parameters() if p.requires_grad}
+        if not any(id(p) in weights for group in optimizer.param_groups for p in group["params"]):
+            raise ValueError("classifier's optimizer holds none of its model's trainable parameters.")
+        options.check(optimizer)
+        return options
+
+    def _train(self, source: Source, options: FitOptions) -> None:
+        with differentiating():
+            checkpoint = self._checkpoint(source, options)
+            saved = None if checkpoint is None else checkpoint.load()
+            with seeded(0):  # trial passes must not use up the run's random numbers
+                network = Network(
+                    self.classifier,
+                    source.preview,
+                    outputs=self.outputs,
+                    threshold=self.threshold,
+                    mixed_precision=options.mixed_precision,
+                )
+                objective = self._objective(network, source, options)
+            validation = self._validation(objective, source, options)
+            self.history = []
+            Loop(objective, source, options, validation, self.history).run(checkpoint, saved)
+
+    def _validation(self, objective: Objective, source: Source, options: FitOptions) -> Validation | None:
+        if options.validation_data is None:
+            return None
+        threat = objective.threat
+        if options.validation_eps is not None:
+            own_norm = np.inf if threat is None else threat.norm
+            norm = own_norm if options.validation_norm is None else options.validation_norm
+            threat = threat_model(objective.network, source.shape, norm, options.validation_eps, self.mask)
+        elif options.validation_norm is not None:
+            raise ValueError("validation_norm needs validation_eps.")
+        return Validation(objective.network, options.validation_data, threat)
+
+    def _checkpoint(self, source: Source, options: FitOptions) -> Checkpoint | None:
+        if options.checkpoint is None:
+            return None
+        optimizer = self.classifier.optimizer
+        identity = {
+            "model": architecture(self.classifier.model),
+            "method": [type(self).__name__, self._settings(), options.freeze_batchnorm, repr(self.classifier.loss)],
+            "data set or batch size": source.identity,
+            "optimizer": [type(optimizer).__name__, [len(group["params"]) for group in optimizer.param_groups]],
+            "scheduler": [type(options.scheduler).__name__, options.scheduler_interval],
+        }
+        return Checkpoint(options.checkpoint, identity)

@@ -1,0 +1,124 @@
+"""Training data as an epoch of batches, from arrays, an ART generator or a torch DataLoader."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from art.data_generators import DataGenerator, PyTorchDataGenerator
+from art.estimators.classification import PyTorchClassifier
+from torch.utils.data import DataLoader, DistributedSampler
+
+from art_geometry.adapter.arrays import check_inputs, check_labels
+from art_geometry.adapter.options import require_integer
+from art_geometry.runtime import ranks
+from art_geometry.runtime.modes import seeded
+
+_PREVIEW_ROWS = 2048
+
+
+class Rows(NamedTuple):
+    """This rank's part of a batch. `index` gives its rows in the training arrays, if there are such."""
+
+    x: np.ndarray
+    y: np.ndarray
+    index: np.ndarray | None
+
+
+class ArraySource:
+    """Shuffled batches of arrays, which are read only as needed.
+
+    Attributes:
+        preview: Inputs from which to set defaults.
+        shape: The shape against which `eps` and `mask` broadcast.
+    """
+
+    generator: torch.Generator | None = None
+
+    def __init__(self, classifier: PyTorchClassifier, x: Any, y: Any, batch_size: int, drop_last: bool) -> None:
+        require_integer("batch_size", batch_size)
+        self.preview = self._x = check_inputs(classifier, x)
+        self._y = check_labels(classifier, y, len(self._x))
+        self.shape: tuple[int, ...] = self._x.shape
+        full, left = divmod(len(self._x), batch_size)
+        if drop_last and not full:
+            raise ValueError(f"drop_last leaves no batch: batch_size is {batch_size} and x has {len(self._x)} rows.")
+        # BatchNorm cannot train on one row, so a last batch of one joins the one before.
+        self.steps = max(1, full + (left > 1 and not drop_last))
+        self._ends = [*range(batch_size, self.steps * batch_size, batch_size), len(self._x) - drop_last * left]
+        self.identity: Any = [self._x, self._y, batch_size, drop_last]
+
+    def epoch(self, number: int) -> Iterator[Rows]:
+        order = ranks.from_first(torch.randperm(len(self._x), device="cpu").numpy())
+        for start, end in itertools.pairwise([0, *self._ends]):
+            index = order[start:end][ranks.shard()]
+            yield Rows(self._x[index], self._y[index], index)
+
+
+class GeneratorSource:
+    """Batches as a generator gives them, each checked on arrival."""
+
+    def __init__(self, classifier: PyTorchClassifier, generator: Any) -> None:
+        self._classifier, self._batches = classifier, generator
+        if isinstance(generator, DataGenerator):
+            if generator.size is None:
+                raise ValueError("generator.size is None: give the generator the number of samples in an epoch.")
+            self.steps = -(-generator.size // generator.batch_size)
+            if isinstance(generator, PyTorchDataGenerator) and _length(generator.iterator) == self.steps:
+                self._batches = generator.iterator  # starts each epoch afresh, so that a resumed run repeats exactly
+        elif isinstance(generator, DataLoader):
+            self.steps = _length(generator)
+        else:
+            raise TypeError(f"generator must be an ART DataGenerator or a DataLoader, not {type(generator).__name__}.")
+        if not self.steps:
+            raise ValueError("generator is empty or has no length; an IterableDataset needs __len__.")
+        self._sampler = getattr(self._batches, "sampler", None)
+        self.generator: torch.Generator | None = getattr(self._batches, "generator", None)
+        self._held: list[Any] = []
+        self.preview = ranks.from_first(self._preview())
+        self.shape: tuple[int, ...] = (1, *self.preview.shape[1:])
+        self.identity: Any = [self.steps, self.shape]
+
+    def epoch(self, number: int) -> Iterator[Rows]:
+        sharded = isinstance(self._sampler, DistributedSampler)
+        if isinstance(self._sampler, DistributedSampler):
+            self._sampler.set_epoch(number)
+        for batch in self._raw_epoch():
+            x, y = self._checked(batch)
+            mine = slice(None) if sharded else ranks.shard()
+            yield Rows(x[mine], y[mine], None)
+
+    def _raw_epoch(self) -> Iterator[Any]:
+        if isinstance(self._batches, DataLoader):
+            return iter(self._batches)
+        return (self._held.pop(0) if self._held else self._batches.get_batch() for _ in range(self.steps))
+
+    def _checked(self, batch: Any) -> tuple[np.ndarray, np.ndarray]:
+        if not isinstance(batch, tuple | list) or len(batch) < 2:
+            raise ValueError("generator must yield (inputs, labels) pairs.")
+        x = check_inputs(self._classifier, batch[0], "generator's x")
+        return x, check_labels(self._classifier, batch[1], len(x), "generator's y")
+
+    def _preview(self) -> np.ndarray:
+        batches, count = [], 0
+        with seeded(0):  # the same preview, and so the same defaults, when a run resumes
+            for batch in self._raw_epoch():
+                batches.append(tuple(np.array(part) for part in self._checked(batch)))
+                if (count := count + len(batches[-1][0])) >= _PREVIEW_ROWS:
+                    break
+        if not isinstance(self._batches, DataLoader):
+            self._held = batches  # such a generator cannot rewind
+        return np.concatenate([x for x, _ in batches if x.shape[1:] == batches[0][0].shape[1:]])
+
+
+def _length(loader: Any) -> int:
+    try:
+        return len(loader)
+    except TypeError:
+        return 0
+
+
+Source = ArraySource | GeneratorSource

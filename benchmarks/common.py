@@ -1,0 +1,55 @@
+"""Data, devices and result files shared by the benchmarks."""
+
+import functools
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import torch
+from art.estimators.classification import PyTorchClassifier
+
+DEVICE = os.environ.get("ART_GEOMETRY_DEVICE", "cpu")
+DATA = Path(os.environ.get("ART_GEOMETRY_DATA", "data"))
+CACHE = Path(os.environ.get("ART_GEOMETRY_CACHE", ".cache"))
+RESULTS = Path(__file__).parent / "results"
+
+
+@functools.cache
+def images(name):
+    """x_train, y_train, x_test, y_test of `DATA/<name>.npz`, channels first and in [0, 1]."""
+    with np.load(DATA / f"{name}.npz") as file:
+        arrays = [file[key] for key in ("x_train", "y_train", "x_test", "y_test")]
+    for i in (0, 2):
+        x = arrays[i][:, None] if arrays[i].ndim == 3 else arrays[i].transpose(0, 3, 1, 2)
+        arrays[i], arrays[i + 1] = np.ascontiguousarray(x, np.float32) / 255, arrays[i + 1].astype(np.int64)
+    return arrays
+
+
+def wrap(model, shape=(1, 28, 28), nb_classes=10, clip_values=(0.0, 1.0)):
+    return PyTorchClassifier(
+        model,
+        torch.nn.CrossEntropyLoss(),
+        shape,
+        nb_classes,
+        torch.optim.Adam(model.parameters(), 1e-3),
+        clip_values=clip_values,
+        device_type="gpu" if DEVICE == "cuda" else "cpu",
+    )
+
+
+def seed_all(seed):
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def stored(name):
+    path = RESULTS / f"{name}.json"
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def store(name, key, value):
+    RESULTS.mkdir(exist_ok=True)
+    rows = ",\n".join(f" {json.dumps(k)}: {json.dumps(v)}" for k, v in (stored(name) | {key: value}).items())
+    (RESULTS / f"{name}.json").write_text("{\n" + rows + "\n}\n")
+    print(key, value, flush=True)

@@ -1,0 +1,133 @@
+"""The models on which the protocols are compared, and pyautoattack's verdict on each. Both are cached.
+
+python -m benchmarks.zoo [model ...]
+"""
+
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyautoattack
+import torch
+from art.attacks.evasion import ProjectedGradientDescent
+from torch import nn
+
+import art_geometry
+from art_geometry.recipes.networks import lenet, small_net
+from benchmarks.common import CACHE, DEVICE, images, seed_all, wrap
+
+
+class Case(NamedTuple):
+    model: str
+    norm: float
+    eps: float
+    kind: str  # "robust", "undefended", or "masked" if pyautoattack warns of it
+    held_out: bool
+    points: int = 500
+
+    @property
+    def name(self):
+        return f"{self.model}-L{self.norm:g}-{self.eps:.3g}"
+
+
+def both_norms(model, linf, l2, *rest):
+    return [Case(model, np.inf, linf, *rest), Case(model, 2, l2, *rest)]
+
+
+CASES = [
+    *both_norms("undefended", 0.08, 1.0, "undefended", False),
+    Case("pgd", np.inf, 0.2, "robust", False),
+    Case("pgd", 2, 1.5, "masked", False),
+    *both_norms("pgd", 0.25, 2.5, "masked", False),
+    *both_norms("isometry", 0.15, 1.5, "robust", False),
+    *both_norms("rounding", 0.08, 1.0, "masked", False),
+    *both_norms("atrm", 0.15, 1.5, "robust", True),
+    *both_norms("scaled", 0.08, 1.0, "undefended", True),
+    *both_norms("fashion-pgd", 0.1, 1.0, "robust", True),
+    *both_norms("fashion-pgd", 0.15, 2.0, "masked", True),
+    *both_norms("lenet-isometry", 0.15, 1.5, "robust", True, 200),
+    *both_norms("resnet18", 1 / 255, 0.15, "undefended", True, 30),
+]
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def train_with_art_pgd(classifier, x, y, eps):
+    """PGD-10 training by ART alone, so that these models owe nothing to the code under test."""
+    attack = ProjectedGradientDescent(classifier, max_iter=10, num_random_init=1, batch_size=64, verbose=False)
+    for epoch in range(3):
+        for step, rows in enumerate(np.array_split(np.random.permutation(len(x)), len(x) // 64)):
+            radius = eps * min(1, epoch + (step + 1) * 64 / len(x))
+            attack.set_params(eps=radius, eps_step=radius / 4)
+            classifier.fit(attack.generate(x[rows], y[rows]), y[rows], batch_size=128, nb_epochs=1)
+
+
+def train(name, classifier, x, y):
+    options = {"batch_size": 64, "nb_epochs": 1 if name.startswith("lenet") else 3, "verbose": False}
+    if name.endswith("pgd"):
+        train_with_art_pgd(classifier, x, y, 0.2 if name == "pgd" else 0.1)
+    elif name.endswith("isometry"):
+        art_geometry.PartialIsometryTrainer(classifier, probes=1).fit(x, y, **options)
+    elif name == "atrm":
+        art_geometry.ATRMTrainer(classifier, eps=2.0, norm=2).fit(x, y, **options)
+    else:
+        classifier.fit(x, y, **options)
+
+
+def load(name):
+    """The trained classifier, its test inputs and their labels."""
+    if name == "resnet18":
+        from pyautoattack.examples.resnet import ResNet18
+
+        model = ResNet18()
+        path = Path(pyautoattack.__file__).parent / "examples" / "model_test.pt"
+        model.load_state_dict(torch.load(path, map_location="cpu"))
+        return wrap(model.eval(), (3, 32, 32)), *images("cifar10")[2:]
+    x, y, x_test, y_test = images("fashion" if name.startswith("fashion") else "mnist")
+    seed_all(sum(name.encode()))
+    model = lenet() if name.startswith("lenet") else small_net()
+    path = CACHE / f"{name}.pt"
+    if not path.exists():
+        train(name, wrap(model), x, y)
+        CACHE.mkdir(exist_ok=True)
+        torch.save(model.state_dict(), path)
+    model.load_state_dict(torch.load(path, map_location="cpu"))
+    if name == "scaled":
+        model.append(Apply(lambda logits: 1000 * logits))
+    if name == "rounding":
+        model.insert(0, Apply(lambda pixels: torch.round(pixels * 16) / 16))
+    return wrap(model.eval()), x_test, y_test
+
+
+def reference(case):
+    """Which points survive pyautoattack's standard version on one thread, and the CPU seconds it took."""
+    path = CACHE / f"{case.name}-{DEVICE}.npz"
+    if not path.exists():
+        classifier, x, y = load(case.model)
+        x, y = torch.tensor(x[: case.points]), torch.tensor(y[: case.points])
+        attack = pyautoattack.AutoAttack(
+            classifier.model, norm="L2" if case.norm == 2 else "Linf", eps=case.eps, seed=0, device=DEVICE
+        )
+        start = time.process_time()
+        _, predicted = attack.run_standard_evaluation(x, y, batch_size=250)
+        CACHE.mkdir(exist_ok=True)
+        np.savez(path, robust=(predicted == y).numpy(), seconds=time.process_time() - start)
+    with np.load(path) as file:
+        return file["robust"], float(file["seconds"])
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    for case in CASES:
+        if case.model in sys.argv[1:] or len(sys.argv) == 1:
+            robust, seconds = reference(case)
+            print(case.name, robust.sum(), f"{seconds:.1f} s", flush=True)
