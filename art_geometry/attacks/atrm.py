@@ -26,12 +26,13 @@ class ATRMAttack(Attack):
         norm: `np.inf`, "inf" or any number from 1.
         eps: The ball's radius in raw input units: a number, or an array per sample or per feature.
         eps_step: The step's length. None is eps for one step, else ``2.5 * eps / max_iter``.
-        max_iter: The number of steps. The paper takes one.
+        max_iter: The number of steps. The paper takes one. With more, the attack is never weaker than PGD: it takes
+            that many gradient steps, and a fifth as many long steps under the metric, and keeps the best point.
         targeted: Move towards the classes in `y`.
         num_random_init: The number of random starts in the ball; 0 starts at the input.
         batch_size: The most samples attacked together. It does not change the result.
         metric: "bfgs" is the paper's Algorithm 2, "hessian" its Eq. 14, and "euclidean" the plain gradient.
-        sigma: The radius of the paper's Riemannian ball (Eq. 16), with inputs in units of their range. `eps` still caps.
+        sigma: The radius of the Riemannian ball (Eq. 16), with inputs in units of their range. `eps` still caps.
         mask: Zero on the features that must not change, shared or per sample.
         decay: Momentum, as in ART's PGD.
         damping: For "hessian", the multiple of the top eigenvalue that is added to the singular ``|H|``.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -19,6 +20,8 @@ from art_geometry.attacks.base import Found, input_gradient
 from art_geometry.geometry import ThreatModel, rows
 from art_geometry.geometry.curvature import LossCurvature, Metric, bfgs_direction, bfgs_metric, hessian_metric
 from art_geometry.geometry.simplex import error_log_odds, margin
+
+_STEPS_PER_CURVED_STEP = 5
 
 Observer = Callable[[int, Tensor, Tensor], None]
 
@@ -111,38 +114,46 @@ class ATRMSearch:
             logits, direction = self._direction(start)
             if observer is not None:
                 observer(0, start, direction)
-            return Found(self._advance(start, direction), None, self.failed, self.flat)
+            return Found(self._advance(start, direction, self.step), None, self.failed, self.flat)
         if options.num_random_init:
             with torch.no_grad():
                 best.offer(x, self.network(x))
         for _ in range(max(1, options.num_random_init)):
-            x_adv, velocity = self._start(), torch.zeros_like(x)
-            for iteration in range(options.max_iter):
-                logits, direction = self._direction(x_adv)
-                best.offer(x_adv, logits)
-                if observer is not None:
-                    observer(iteration, x_adv, direction)
-                if options.decay:
-                    direction = velocity = options.decay * velocity + rows.unit(direction, 1)
-                x_adv = self._advance(x_adv, direction)
-            with torch.no_grad():
-                best.offer(x_adv, self.network(x_adv))
+            start = self._start()
+            # On the ball's surface the loss is highest where the plain gradient points outwards. Steps under another
+            # metric settle elsewhere, so on their own they would be weaker than PGD.
+            self._walk(start, options.max_iter, options.max_iter == 1, best, observer)
+            if options.max_iter > 1 and options.metric != "euclidean" and options.sigma is None:
+                self._walk(start, math.ceil(options.max_iter / _STEPS_PER_CURVED_STEP), True, best, None)
         return Found(best.x_adv, None, self.failed, self.flat)
+
+    def _walk(self, x_adv: Tensor, steps: int, curved: bool, best: _Best, observer: Observer | None) -> None:
+        """Covers the distance of `max_iter` steps in `steps`."""
+        velocity, decay = torch.zeros_like(x_adv), self.options.decay
+        for iteration in range(steps):
+            logits, direction = self._direction(x_adv, curved=curved)
+            best.offer(x_adv, logits)
+            if observer is not None:
+                observer(iteration, x_adv, direction)
+            if decay:
+                direction = velocity = decay * velocity + rows.unit(direction, 1)
+            x_adv = self._advance(x_adv, direction, self.step * (self.options.max_iter / steps))
+        with torch.no_grad():
+            best.offer(x_adv, self.network(x_adv))
 
     def step_from(self, start: Tensor) -> Tensor:
         """One step from a noisy `start`, not projected back onto the eps-ball."""
-        direction = self._direction(start)[1]
-        return start + self._step(start, direction)
+        return start + self.step * self.threat.ascent(start, self._direction(start)[1])
 
     def _start(self) -> Tensor:
         return self._project(self.x + self.threat.sample(self.x)) if self.options.num_random_init else self.x
 
-    def _advance(self, x_adv: Tensor, direction: Tensor) -> Tensor:
-        return self._project(x_adv + self._step(x_adv, direction))
+    def _advance(self, x_adv: Tensor, direction: Tensor, length: Tensor) -> Tensor:
+        return self._project(x_adv + self._step(x_adv, direction, length))
 
-    def _direction(self, x_adv: Tensor) -> tuple[Tensor, Tensor]:
+    def _direction(self, x_adv: Tensor, *, curved: bool = True) -> tuple[Tensor, Tensor]:
         """The logits, and ``M^-1 n``; under `sigma` just n, since the ball's metric is fixed at the clean point."""
-        if self.options.metric == "euclidean" or self.options.sigma is not None:
+        if not curved or self.options.metric == "euclidean" or self.options.sigma is not None:
             logits, gradient = input_gradient(self.network, x_adv, lambda z: error_log_odds(z, self.labels))
             direction = gradient * self.scale
         else:
@@ -163,15 +174,15 @@ class ATRMSearch:
             return bfgs_metric(curvature)
         return hessian_metric(curvature, self.options.lanczos_steps, self.options.damping)
 
-    def _step(self, x_adv: Tensor, direction: Tensor) -> Tensor:
+    def _step(self, x_adv: Tensor, direction: Tensor, length: Tensor) -> Tensor:
         if self.options.sigma is None:
-            return self.step * self.threat.ascent(x_adv, direction)
+            return self.threat.step(self.x, x_adv, direction, length)
         # Eq. 17: sigma S^-1 psi(S^-1 n).
         step = self._root_power(-1, rows.steepest(self._root_power(-1, rows.unit(direction)), self.threat.norm))
         step = self.options.sigma * self.scale * step
         # Where eps is the tighter limit, a step sized by sigma would jump across the whole ball.
         overshoot = self.threat.size(torch.zeros_like(step), step).clamp_min(1)
-        return self.step * step / rows.per_row(overshoot, step)
+        return length * step / rows.per_row(overshoot, step)
 
     def _project(self, x_adv: Tensor) -> Tensor:
         x_adv = self.threat.project(self.x, x_adv)

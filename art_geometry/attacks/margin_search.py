@@ -16,24 +16,38 @@ from art_geometry.geometry.simplex import logit_of, margin, without_class
 from art_geometry.runtime.chunks import in_chunks
 
 MOST_TARGETS = 9
+_MOMENTUM = 0.4
+# Broken points leave the batch this often. Each look is a synchronization.
+_STEPS_PER_CHECK = 4
 
 
 class Round(NamedTuple):
     """Attack each point's best `targets` pairs for `steps`, if at most the share `within` of their margin is left.
 
-    A round starts from each pair's best point so far, or from a random one. Its step starts at `stride` radii.
+    It starts from the "clean" input, a "random" point or the "best" so far, with a step that falls from `stride` radii.
+    With `any_pair`, the margin that counts is that of the point's best pair.
     """
 
     targets: int
     steps: int
     within: float = math.inf
     stride: float = 2.0
-    random_start: bool = False
+    start: str = "clean"
+    any_pair: bool = False
 
 
-GLANCE = (Round(3, 5), Round(1, 15, 0.5))
-SHORT = (Round(9, 4), Round(1, 16), Round(3, 20, 0.5, random_start=True))
-LONG = (Round(2, 100, 0.25, random_start=True),)
+# One step on every pair is the linearization's guess, and ranks the targets far better than their logits do.
+_RANKING = (Round(9, 1, stride=1), Round(1, 12))
+GLANCE = (*_RANKING, Round(2, 12, 0.15, start="random"))
+SHORT = (
+    *_RANKING,
+    Round(4, 4, 0.5),
+    Round(3, 12, 0.2, start="random"),
+    Round(2, 24, 0.1, start="random"),
+    Round(9, 6, 0.08, any_pair=True),
+    Round(2, 24, 0.05, start="random"),
+)
+LONG = (Round(2, 80, 0.03, start="random"), Round(1, 24, 0.02, stride=0.3, start="best"))
 
 
 class MarginSearch:
@@ -45,77 +59,79 @@ class MarginSearch:
     def __init__(
         self, network: Network, x: Tensor, labels: Tensor, threat: ThreatModel, *, stop_at_flip: bool = True
     ) -> None:
-        self.network, self.x, self.labels, self.threat, self.stop_at_flip = network, x, labels, threat, stop_at_flip
+        self.network, self.x, self.labels, self.threat = network, x, labels, threat
         with torch.no_grad():
             logits = network(x)
         rivals, self.targets = without_class(logits, labels).topk(min(MOST_TARGETS, logits.shape[1] - 1))
         # Margins count from each point's clean one. A flip must clear rounding, or predict might not confirm it.
         self.clean = (logit_of(logits, labels) - rivals[:, 0]).abs().clamp_min(torch.finfo(logits.dtype).tiny)
-        self.slack = 64 * torch.finfo(logits.dtype).eps * logits.nan_to_num(0, 0, 0).abs().amax(1) / self.clean
+        rounding = 64 * torch.finfo(logits.dtype).eps * logits.nan_to_num(0, 0, 0).abs().amax(1) / self.clean
+        self.floor = -rounding if stop_at_flip else torch.full_like(rounding, -torch.inf)
         self.pair_margin = (logit_of(logits, labels)[:, None] - rivals) / self.clean[:, None]
         self.margin, self.x_adv = self.pair_margin[:, 0].clone(), x.clone()
         self.failed, self.flat = self.margin.isnan(), torch.ones_like(labels, dtype=torch.bool)
 
     def run(self, rounds: Sequence[Round]) -> Found:
         for plan in rounds:
-            order = self.pair_margin.argsort(dim=1, stable=True)[:, : plan.targets]
             # One rank at a time, so that a point broken by its best target pays for no other.
-            for slots in order.T:
-                wanted = self._standing(slice(None)) & (logit_of(self.pair_margin, slots) <= plan.within)
-                points = wanted.nonzero()[:, 0]
-                for _ in in_chunks(
-                    lambda part, points=points, slots=slots, plan=plan: self._climb(points[part], slots, plan),  # type: ignore[misc]
-                    len(points),
-                    self.network.rows_per_pass(),
-                ):
-                    pass
+            for slots in self.pair_margin.argsort(dim=1, stable=True)[:, : plan.targets].T:
+                left = self.margin if plan.any_pair else logit_of(self.pair_margin, slots)
+                wanted = (self.margin > self.floor) & (left <= plan.within)
+                self._attack(wanted.nonzero()[:, 0], slots, plan)
         return Found(self.x_adv, self.margin, self.failed, self.flat & (self.margin > 0))
 
-    def _standing(self, points: Tensor | slice) -> Tensor:
-        return (self.margin[points] > -self.slack[points]) | (not self.stop_at_flip)
+    def _attack(self, points: Tensor, slots: Tensor, plan: Round) -> None:
+        def climb(part: slice) -> None:
+            active = points[part]
+            x, threat = self.x[active], self.threat[active]
+            start = {"clean": x, "best": self.x_adv[active]}.get(plan.start)
+            x_adv, velocity = threat.project(x, x + threat.sample(x)) if start is None else start, torch.zeros_like(x)
+            for first in range(0, plan.steps, _STEPS_PER_CHECK):
+                steps = range(first, min(first + _STEPS_PER_CHECK, plan.steps))
+                x_adv, velocity = self._climb(active, slots[active], x_adv, velocity, plan, steps)
+                standing = (self.margin[active] > self.floor[active]).nonzero()[:, 0]
+                if not len(standing):
+                    return
+                active, x_adv, velocity = active[standing], x_adv[standing], velocity[standing]
 
-    def _climb(self, points: Tensor, slots: Tensor, plan: Round) -> None:
-        slots = slots[points]
+        list(in_chunks(climb, len(points), self.network.rows_per_pass()))
+
+    def _climb(
+        self, points: Tensor, slots: Tensor, x_adv: Tensor, velocity: Tensor, plan: Round, steps: range
+    ) -> tuple[Tensor, Tensor]:
         x, threat = self.x[points], self.threat[points]
         labels, targets = self.labels[points], self.targets[points, slots]
-        x_adv = threat.project(x, x + threat.sample(x)) if plan.random_start else x
-        previous = x_adv
-        for step in range(plan.steps + 1):
 
-            def gap(logits: Tensor, labels: Tensor = labels, targets: Tensor = targets) -> Tensor:
-                return logit_of(logits, targets) - logit_of(logits, labels)
+        def gap(logits: Tensor) -> Tensor:
+            return logit_of(logits, targets) - logit_of(logits, labels)
 
-            if step == plan.steps:
-                with torch.no_grad():
-                    logits = self.network(x_adv)
-            else:
-                logits, gradient = input_gradient(self.network, x_adv, gap)
-            self._record(points, slots, x_adv, margin(logits, labels), -gap(logits))
-            if step == plan.steps:
-                return
-            size = rows.length(gradient, torch.inf)
-            self.failed[points] |= ~size.isfinite()
-            self.flat[points] &= size == 0
+        visited, outputs, sizes = [], [], []
+        for step in steps:
+            logits, gradient = input_gradient(self.network, x_adv, gap)
+            visited.append(x_adv)
+            outputs.append(logits)
+            sizes.append(rows.length(gradient, torch.inf))
+            direction = (gradient / rows.per_row(sizes[-1], x)).nan_to_num(0)
+            velocity = direction.add_(velocity, alpha=_MOMENTUM)
             stride = plan.stride * (1 + math.cos(math.pi * step / plan.steps)) / 2
-            ahead = threat.project(
-                x, x_adv + stride * threat.ascent(x_adv, rows.rescaled(gradient.nan_to_num(0)) * threat.radius)
-            )
-            if step:
-                ahead = threat.project(x, x_adv + 0.75 * (ahead - x_adv) + 0.25 * (x_adv - previous))
-            previous, x_adv = x_adv, ahead
-            standing = self._standing(points)
-            if not standing.all():
-                if not standing.any():
-                    return
-                points, slots, x, labels, targets, x_adv, previous = (
-                    value[standing] for value in (points, slots, x, labels, targets, x_adv, previous)
-                )
-                threat = threat[standing]
+            x_adv = threat.project(x, x_adv + threat.step(x, x_adv, velocity * threat.radius, stride))
+        if steps.stop == plan.steps:
+            with torch.no_grad():
+                visited.append(x_adv)
+                outputs.append(self.network(x_adv))
+        self._record(points, slots, torch.stack(visited), torch.stack(outputs), torch.stack(sizes))
+        return x_adv, velocity
 
-    def _record(self, points: Tensor, slots: Tensor, x_adv: Tensor, margins: Tensor, pair_margins: Tensor) -> None:
-        clean = self.clean[points]
-        margins, best = margins / clean, self.margin[points]
-        self.failed[points] |= margins.isnan()
-        self.pair_margin[points, slots] = self.pair_margin[points, slots].fmin(pair_margins / clean)
-        self.x_adv[points] = torch.where(rows.per_row(margins < best, x_adv), x_adv, self.x_adv[points])
-        self.margin[points] = best.fmin(margins)
+    def _record(self, points: Tensor, slots: Tensor, visited: Tensor, logits: Tensor, sizes: Tensor) -> None:
+        """The last three arguments have a leading axis of steps."""
+        logits, clean = logits.flatten(0, 1), self.clean[points]
+        labels, targets = (part.repeat(len(visited)) for part in (self.labels[points], self.targets[points, slots]))
+        margins = margin(logits, labels).view(len(visited), -1) / clean
+        gaps = (logit_of(logits, labels) - logit_of(logits, targets)).view(len(visited), -1) / clean
+        self.failed[points] |= margins.isnan().any(0) | ~sizes.isfinite().all(0)
+        self.flat[points] &= (sizes == 0).all(0)
+        self.pair_margin[points, slots] = self.pair_margin[points, slots].fmin(gaps.amin(0))
+        least, step = margins.nan_to_num(torch.inf).min(0)
+        best = visited[step, torch.arange(len(points), device=points.device)]
+        self.x_adv[points] = torch.where(rows.per_row(least < self.margin[points], best), best, self.x_adv[points])
+        self.margin[points] = self.margin[points].fmin(least)

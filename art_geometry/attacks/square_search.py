@@ -15,7 +15,7 @@ from art_geometry.geometry import ThreatModel, rows
 from art_geometry.geometry.simplex import margin
 
 _FIRST_AREA, _LAST_AREA = 0.3, 0.005
-_STEPS_PER_DRAW = 25
+_STEPS_PER_CHECK = 25
 
 
 @torch.no_grad()
@@ -31,7 +31,7 @@ def square_search(
     x_adv = threat.project(x, start)
     best = margin(network(x_adv), labels)
     failed = best.isnan()
-    for first in range(0, steps, _STEPS_PER_DRAW):
+    for first in range(0, steps, _STEPS_PER_CHECK):
         standing = (~(best < 0)).nonzero()[:, 0]
         if not len(standing):
             break
@@ -43,15 +43,15 @@ def square_search(
             threat[standing],
         )
         area = _FIRST_AREA * (_LAST_AREA / _FIRST_AREA) ** ((first / steps) ** 0.5)
-        broken_pass = torch.zeros_like(score)
-        for _ in range(min(_STEPS_PER_DRAW, steps - first)):
+        total = torch.zeros_like(score)
+        for _ in range(min(_STEPS_PER_CHECK, steps - first)):
             candidate = _propose(origin, point, own, layout.from_image(_windows(origin, layout, area)))
             value = margin(network(candidate), own_labels)
-            broken_pass += value
+            total += value
             # Taking ties lets the search drift across a plateau.
             point, score = torch.where(rows.per_row(value <= score, point), candidate, point), score.fmin(value)
         x_adv[standing], best[standing] = point, score
-        failed[standing] |= broken_pass.isnan()
+        failed[standing] |= total.isnan()
     return Found(x_adv, best / clean, failed)
 
 

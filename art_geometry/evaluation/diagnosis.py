@@ -16,7 +16,7 @@ from art_geometry.runtime import ranks
 from art_geometry.runtime.modes import seeded
 
 _UNBOUNDED_POINTS = 8
-_UNBOUNDED_ROUNDS = (Round(3, 10, stride=0.5), Round(3, 30, stride=0.5, random_start=True))
+_UNBOUNDED_ROUNDS = (Round(3, 10, stride=0.5), Round(3, 30, stride=0.5, start="random"))
 _LATE_STAGES = ("FAB-T", "margin (long)", "audit: APGD-CE")
 _ADAPTIVE = "The true robust accuracy may be lower."
 
@@ -119,7 +119,7 @@ def _flat_survivors(ledger: Ledger) -> int:
             search = MarginSearch(
                 network, network.tensor(setting.x[points]), network.labels(setting.labels[points]), threat
             )
-            search.run([Round(1, 1), Round(1, 1, random_start=True)])
+            search.run([Round(1, 1), Round(1, 1, start="random")])
             count += int((search.flat & threat.radius.flatten(1).any(1)).sum())
     return count
 

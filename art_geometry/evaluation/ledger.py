@@ -41,6 +41,7 @@ class Ledger:
     Attributes:
         standing: Correctly classified, and not yet broken.
         settled: Known to be robust, from a larger radius.
+        x_adv: Each broken point's example, and each other point's closest call.
         margin: The smallest share of its clean margin to which any search has brought each point.
         attacking: The points of the batch that a stage is working on.
         stages: For each stage by name: points attacked and broken, passes and seconds.
@@ -87,7 +88,8 @@ class Ledger:
             entry = self._checked(stage, points)
             if network.mixed_precision:
                 self._repeat_in_full_precision(stage, entry)
-        entry["examples"] = entry["examples"][entry["broken"]]
+        entry["kept"] = entry["broken"] | (entry["margin"] < self.margin[points])
+        entry["examples"] = entry["examples"][entry["kept"]]
         passes = [network.passes[kind] - before[kind] for kind in ("forward", "gradient")]
         return entry | {"cost": np.array([*passes, (time.perf_counter() - start) / ranks.count()])}
 
@@ -129,7 +131,8 @@ class Ledger:
 
     def _enter(self, name: str, entry: Entry) -> None:
         points, fallen = entry["points"], entry["points"][entry["broken"]]
-        self.standing[fallen], self.broken_by[fallen], self.x_adv[fallen] = False, name, entry["examples"]
+        self.standing[fallen], self.broken_by[fallen] = False, name
+        self.x_adv[points[entry["kept"]]] = entry["examples"]
         self.failed[points] |= entry["failed"]
         self.flat[points] |= entry["flat"]
         self.margin[points] = np.fmin(self.margin[points], entry["margin"])

@@ -33,6 +33,8 @@ def summarize(
     setting, threat = ledger.setting, ledger.threat
     network, broken = setting.network, ledger.broken_by != ""
     outcome = np.select([broken, ledger.failed, ledger.standing], ["broken", "inconclusive", "robust"], "misclassified")
+    x_adv = ledger.x_adv
+    x_adv[~broken] = setting.x[~broken]
     shown = np.flatnonzero(broken)
     shown = shown[np.linspace(0, len(shown) - 1, min(len(shown), _GALLERY)).astype(int)]
     return Report(
@@ -46,7 +48,7 @@ def summarize(
         predicted=setting.predicted,
         outcome=outcome,
         broken_by=ledger.broken_by.astype(str),
-        x_adv=ledger.x_adv,
+        x_adv=x_adv,
         gallery=shown,
         gallery_inputs=np.array(setting.x[shown], network.numpy_dtype),
         gallery_predictions=setting.judge.predictions(ledger.x_adv[shown]),

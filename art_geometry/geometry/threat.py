@@ -61,6 +61,15 @@ class ThreatModel:
         free = direction.clamp_min(0) * (x_adv < high) + direction.clamp_max(0) * (x_adv > low)
         return self.radius * rows.steepest(free, self.norm)
 
+    def step(self, x: Tensor, x_adv: Tensor, direction: Tensor, length: Tensor | float) -> Tensor:
+        """One of several steps from `x_adv`, of `length` radii."""
+        if self.norm != 1:
+            return length * self.ascent(x_adv, direction)
+        # L1 ascent would move a single feature and then lose it to the projection, so head for the best corner.
+        corner = x + self.ascent(x, direction)
+        distance = rows.per_row(self.size(x_adv, corner), x).clamp_min(torch.finfo(x.dtype).tiny)
+        return (corner - x_adv) * (length / distance).clamp_max(1)
+
     def project(self, x: Tensor, x_adv: Tensor) -> Tensor:
         """An allowed point near `x_adv`, which is returned as it is, to rounding, if it is allowed."""
         if self.norm == torch.inf:

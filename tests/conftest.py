@@ -1,0 +1,23 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.support import DEVICE
+
+settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+torch.set_num_threads(1)  # the models are tiny, and the tests run in parallel
+torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    np.random.seed(0)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def on_device():
+    with torch.device(DEVICE):
+        yield

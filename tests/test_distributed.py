@@ -1,0 +1,44 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import art_geometry as ag
+from tests.distributed_job import job
+
+
+def torchrun(*arguments):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    command += [
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+        "-m",
+        "tests.distributed_job",
+        *map(str, arguments),
+    ]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    return subprocess.run(
+        command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True, timeout=200
+    )
+
+
+def test_two_processes_survive_a_kill_and_match_one(tmp_path):
+    alone, shared = tmp_path / "alone", tmp_path / "shared"
+    job(alone)
+    assert torchrun(shared, "die").returncode != 0
+    assert len(torch.load(shared / "run.pt")["state"]["history"]) == 2
+    resumed = torchrun(shared)
+    assert resumed.returncode == 0, resumed.stderr
+    assert resumed.stderr.count("Training:  50%|") <= 2 and "Training:   0%" not in resumed.stderr
+    expected = torch.load(alone / "rank0.pt")
+    for rank in (0, 1):
+        found = torch.load(shared / f"rank{rank}.pt")
+        torch.testing.assert_close(found["weights"], expected["weights"], rtol=0, atol=1e-9)
+        for key in ("accuracy", "penalty", "val_accuracy"):
+            assert [r[key] for r in found["history"]] == pytest.approx([r[key] for r in expected["history"]], rel=1e-5)
+    merged, single = ag.Report.load(shared / "report.json"), ag.Report.load(alone / "report.json")
+    assert (merged.outcome == single.outcome).all() and merged.settings["processes"] == 2
+    assert merged.attacks["margin"]["attacked"] == merged.correct.sum()

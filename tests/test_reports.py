@@ -1,0 +1,110 @@
+import dataclasses
+import functools
+import json
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy.stats import binomtest
+
+import art_geometry as ag
+from tests.support import digits, digits_classifier, mlp, wrap
+
+X, Y = (part[:60] for part in digits()[2:])
+MARKUP = '<script>alert(1)</script> $\\nope{$ & "x"'
+
+
+@functools.cache
+def curve():
+    names = [f"<b>{digit}</b>" for digit in range(10)]
+    return ag.robustness_curve(
+        digits_classifier(), X, Y, eps=[0.05, 0.12], protocol="fast", name=MARKUP, class_names=names, verbose=False
+    )
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text, self.sources = set(), "", []
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.sources += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def assert_same(first, second):
+    for field in dataclasses.fields(first):
+        np.testing.assert_equal(getattr(first, field.name), getattr(second, field.name))
+
+
+def test_figures_add_up():
+    report = curve().reports[1]
+    assert report.robust_interval == pytest.approx(tuple(binomtest(report.robust.sum(), 60).proportion_ci()))
+    assert sum(attack["broken"] for attack in report.attacks.values()) == report.correct.sum() - report.robust.sum()
+    shares = [counts["robust"] / counts["points"] for counts in report.per_class.values()]
+    assert shares[0] == min(report.robust[Y == label].mean() for label in set(Y)) and shares == sorted(shares)
+    assert report.eps_share == pytest.approx(0.12) and f"{report.robust_accuracy:.1%}" in str(report)
+
+
+def test_the_worst_class_is_shown_among_many():
+    report = curve().reports[0]
+    many = dataclasses.replace(
+        report, labels=np.arange(60), predicted=np.arange(60), class_names=[f"c{i}." for i in range(60)]
+    )
+    assert "Worst 10 of 60" in str(many) and f"c{np.argmin(report.robust)}." in str(many)
+
+
+def test_json_round_trip_and_no_silent_overwrite(tmp_path):
+    curve().save(tmp_path / "curve.json")
+    for loaded, report in zip(ag.RobustnessCurve.load(tmp_path / "curve.json").reports, curve().reports, strict=True):
+        assert_same(loaded, report)
+    report.save(tmp_path / "report.json")
+    assert_same(ag.Report.load(tmp_path / "report.json"), report)
+    with pytest.raises(FileExistsError):
+        report.save(tmp_path / "curve.json")
+    with pytest.raises(ValueError, match=r"not an art_geometry report.*curve"):
+        ag.Report.load(tmp_path / "curve.json")
+
+
+def test_damaged_and_newer_files_are_named(tmp_path):
+    path = tmp_path / "report.json"
+    curve().reports[0].save(path)
+    text = path.read_text()
+    for content, message in ((text[:-9], "damaged"), (json.dumps(json.loads(text) | {"version": 2}), "upgrade")):
+        path.write_text(content)
+        with pytest.raises(ValueError, match=message):
+            ag.Report.load(path)
+
+
+def test_a_version_1_file_opens():
+    report = ag.Report.load(Path(__file__).parent / "report-v1.json")
+    assert (report.clean_accuracy, report.robust_accuracy, report.norm) == (0.75, 0.5, np.inf)
+    np.testing.assert_allclose(report.x_adv[0], [2, 0])
+
+
+@pytest.mark.parametrize("result", [curve, lambda: curve().reports[1]])
+def test_the_page_is_self_contained_and_names_stay_text(result, tmp_path):
+    result().save_html(tmp_path / "page.html")
+    page = Page((tmp_path / "page.html").read_text())
+    assert MARKUP in page.text and "<b>3</b>" in page.text and not page.tags & {"script", "b", "link"}
+    assert len(page.sources) == 13 and all(source.startswith("data:image/png") for source in page.sources)
+
+
+def test_a_page_for_tabular_data(tmp_path):
+    classifier, x = wrap(mlp(5, 2), (5,), 2, clip_values=None), np.random.randn(3, 5).astype(np.float32)
+    ag.evaluate(classifier, x, classifier.predict(x).argmax(1), eps=9, verbose=False).save_html(tmp_path / "page.html")
+    assert "The change of each feature" in (tmp_path / "page.html").read_text()
+
+
+def test_comparison_table_and_plots():
+    reports = ag.compare(dict(zip((MARKUP, "second"), curve().reports, strict=True)))
+    assert "second" in str(reports) and "script" not in Page(reports._repr_html_()).tags
+    assert [bar.get_width() for bar in reports.plot().axes[0].patches[2:]] == curve().robust_accuracy.tolist()
+    lines = ag.compare([curve(), curve().reports[0]]).plot()
+    assert lines.axes[0].lines[0].get_ydata()[1:].tolist() == curve().robust_accuracy.tolist()
+    assert lines._repr_png_().startswith(b"\x89PNG") and reports.plot()._repr_png_().startswith(b"\x89PNG")
