@@ -1,1 +1,1 @@
-"""Benchmarks. Run each as a module from the repository root; docs/benchmarks.md has the commands."""
+"""Benchmarks. Run each as a module from the repository root; docs/results.md has the commands."""

@@ -31,9 +31,9 @@ def pictures(name, eps, norm=2, protocol="standard", **network):
     return images(name), wrap(small_net(**network)), 3, {"eps": eps, "norm": norm, "protocol": protocol}
 
 
-def digits():
+def digits(classes=10):
     x, y = datasets.load_digits(return_X_y=True)
-    return split(x / 16, y), wrap(mlp(64, 10), (64,)), 50, {"eps": 0.5, "norm": 2}
+    return split(x / 16, y % classes), wrap(mlp(64, classes), (64,), classes), 50, {"eps": 0.5, "norm": 2}
 
 
 def raw_table(load, standardize):
@@ -60,6 +60,7 @@ MNIST, LINF = partial(pictures, "mnist", 1.5), partial(pictures, "mnist", 0.15, 
 TASKS = {
     "fashion": partial(pictures, "fashion", 1.0),
     "digits": digits,
+    "odd or even": partial(digits, 2),
     "cancer raw": partial(raw_table, datasets.load_breast_cancer, False),
     "cancer standardized": partial(raw_table, datasets.load_breast_cancer, True),
     "wine standardized": partial(raw_table, datasets.load_wine, True),
@@ -85,7 +86,7 @@ def measure(name):
     trainer(classifier).fit(x, y, batch_size=64, nb_epochs=epochs, verbose=False)
     seconds = time.process_time() - start
     report = evaluate(classifier, x_test[:500], y_test[:500], verbose=False, **threat)
-    clean = (classifier.predict(x_test).argmax(1) == y_test).mean()
+    clean = float((classifier.predict(x_test).argmax(1) == y_test).mean())
     return {
         "clean": round(100 * clean, 2),
         "robust": round(100 * report.robust_accuracy, 1),

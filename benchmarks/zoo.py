@@ -23,7 +23,7 @@ class Case(NamedTuple):
     model: str
     norm: float
     eps: float
-    kind: str  # "robust", "undefended", or "masked" if pyautoattack warns of it
+    kind: str  # "robust", "undefended", or "masked" if Square adds over half a point in pyautoattack
     held_out: bool
     points: int = 500
 
@@ -45,7 +45,8 @@ CASES = [
     *both_norms("rounding", 0.08, 1.0, "masked", False),
     *both_norms("atrm", 0.15, 1.5, "robust", True),
     *both_norms("scaled", 0.08, 1.0, "undefended", True),
-    *both_norms("fashion-pgd", 0.1, 1.0, "robust", True),
+    Case("fashion-pgd", np.inf, 0.1, "robust", True),
+    Case("fashion-pgd", 2, 1.0, "masked", True),
     *both_norms("fashion-pgd", 0.15, 2.0, "masked", True),
     *both_norms("lenet-isometry", 0.15, 1.5, "robust", True, 200),
     *both_norms("resnet18", 1 / 255, 0.15, "undefended", True, 30),

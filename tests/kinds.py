@@ -10,6 +10,7 @@ from art.defences.preprocessor.preprocessor import PreprocessorPyTorch
 from art.estimators.classification import HuggingFaceClassifierPyTorch
 from art.preprocessing.expectation_over_transformation import EoTGaussianNoisePyTorch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torchvision import models
 from torchvision.models.mobilenetv3 import InvertedResidualConfig
 
@@ -85,6 +86,11 @@ class Recurrent(nn.Module):
 
     def forward(self, x):
         return self.head(self.cell(x)[0][:, -1])
+
+
+class Checkpointed(Apply):
+    def forward(self, x):
+        return checkpoint(self.function, x, use_reentrant=False)
 
 
 def cnn(*middle):
@@ -163,5 +169,7 @@ KINDS = {
     "Autograd function, once differentiable": Kind(
         lambda: mlp(12, 3, activation=lambda: Apply(OnceCube.apply)), no_second_derivative="Layer '2'"
     ),
+    "Activation checkpointing": Kind(lambda: Checkpointed(cnn()), IMAGE),
+    "torch.compile": Kind(lambda: torch.compile(mlp(12, 3), backend="aot_eager")),
     "Hugging Face": Kind(hugging_face, IMAGE, options=lambda: {"cls": HuggingFaceClassifierPyTorch}),
 }

@@ -29,7 +29,7 @@ def mlp(inputs, classes, *after, hidden=32, activation=nn.ReLU):
 
 
 def wrap(model, shape, classes, *, loss=None, lr=1e-2, clip_values=(0.0, 1.0), cls=PyTorchClassifier, **options):
-    optimizer = torch.optim.Adam(model.parameters(), lr)
+    optimizer = lr and torch.optim.Adam(model.parameters(), lr)
     loss = loss or nn.CrossEntropyLoss()
     return cls(model, loss, shape, classes, optimizer, clip_values=clip_values, device_type=DEVICE_TYPE, **options)
 

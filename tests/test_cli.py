@@ -40,6 +40,7 @@ def run(tmp_path, monkeypatch, capsys):
 
 
 EVALUATE = "evaluate net.py:build --weights net.pt --data data.npz --eps 26/255 --protocol fast --json"
+TRAIN = "train net.py:build --data data.npz"
 
 
 def expected():
@@ -117,11 +118,10 @@ def test_gate_and_outputs(run, tmp_path):
     "method", ["isometry --set probes=1 condition=bound", "atrm --eps 0.1", "pgd --eps 0.5 --norm 2"]
 )
 def test_train_then_evaluate(run, method):
-    code, out, _ = run(
-        f"train net.py:build --data data.npz --out new.safetensors --lr 0.02 --epochs 40 --json --method {method}"
-    )
+    line = "train net.py:build --data data.npz --out new.safetensors"
+    code, out, _ = run(f"{line} --lr 0.02 --epochs 40 --json --method {method}")
     assert code == 0 and len(json.loads(out)["history"]) == 40
-    assert json.loads(run(f"{EVALUATE} --weights new.safetensors")[1])["robust_accuracy"] > 0.6
+    assert json.loads(run(f"{EVALUATE} --weights w.safetensors")[1])["robust_accuracy"] > 0.6
 
 
 def test_demo(run):

@@ -38,6 +38,7 @@ def test_derivatives_stay_on_the_device():
 def test_the_atrm_loop_stays_on_the_device_and_reads_no_value(norm, options):
     model, x, labels = problem()
     model.logits, model.unit, model.differentiable = model.eval().forward, x.new_ones(()), True
+    model.nb_classes = 5
     threat = ThreatModel(norm, x.new_ones(1, 1, 1, 1), (x.new_zeros(()), x.new_ones(())))
     search = ATRMSearch(model, ATRMOptions(max_iter=2, num_random_init=1, **options), x, labels, threat, threat.radius)
     assert search.run().x_adv.is_meta

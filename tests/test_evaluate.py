@@ -9,7 +9,7 @@ from art.defences.postprocessor import HighConfidence
 from torch import nn
 
 import art_geometry as ag
-from tests.support import DEVICE, accuracy, digits, digits_classifier, distances, linear, titles, wrap
+from tests.support import DEVICE, Apply, accuracy, digits, digits_classifier, distances, linear, titles, wrap
 
 X, Y = (part[:100] for part in digits()[2:])
 
@@ -29,6 +29,7 @@ def test_standard_protocol_is_pyautoattack(norm, name, eps, before):
     x_adv, predicted = direct.run_standard_evaluation(torch.tensor(x), torch.tensor(y))
     report = evaluate(classifier, x, y, eps=eps, norm=norm, seed=3, protocol="standard")
     assert report.protocol == "standard AutoAttack" and list(report.attacks) == ["APGD-CE", "APGD-T", "FAB-T", "Square"]
+    assert before or report.warnings == []
     assert 0 < report.robust_accuracy < 1 and (report.robust == (predicted.numpy() == y)).all()
     np.testing.assert_allclose(report.x_adv, x_adv, atol=1e-4)
 
@@ -101,13 +102,14 @@ def test_misleading_gradients_make_the_audit_escalate():
     report, truth = evaluate(classifier), evaluate(digits_classifier())
     assert report.audit["escalated"] and "Square" in report.attacks
     assert report.robust_accuracy <= truth.robust_accuracy + 0.03
-    assert {"Black-box beats white-box", "Unbounded attack fails"} <= titles(report)
+    assert "Black-box beats white-box" in titles(report)
 
 
 @pytest.mark.parametrize(("protocol", "step"), [("fast", staircase), ("standard", torch.Tensor.detach)])
-def test_warns_of_zero_gradients(protocol, step):
+def test_warns_of_zero_gradients_and_of_a_failed_unbounded_attack(protocol, step):
     report = evaluate(digits_classifier([step]), X[:20], Y[:20], protocol=protocol)
-    assert "Zero gradients" in titles(report) and report.robust_accuracy < report.clean_accuracy
+    assert {"Zero gradients", "Unbounded attack fails"} <= titles(report)
+    assert report.robust_accuracy < report.clean_accuracy
 
 
 @pytest.mark.parametrize("protocol", ["fast", "standard"])
@@ -128,8 +130,12 @@ def test_non_finite_outputs_are_not_predictions():
 
 
 def test_warns_when_the_gradient_attacks_have_not_converged():
-    rugged = digits_classifier([lambda x: x + 0.05 * torch.sin(60 * x)])
-    assert "Not converged" in titles(evaluate(rugged, protocol="standard", eps=0.5, norm=2))
+    def pocket(x):  # so narrow that APGD's steps jump over it
+        return torch.where(x < 0.5101, 100 * (x - 0.51), -1.0)
+
+    x = np.full((20, 1), 0.509, np.float32)
+    report = evaluate(wrap(Apply(pocket), (1,), 2, lr=None), x, np.zeros(20), protocol="standard", eps=0.4)
+    assert "Not converged" in titles(report) and report.robust_accuracy == 0
 
 
 def test_warns_of_a_constant_predictor():

@@ -47,7 +47,7 @@ def test_figures_add_up():
     assert report.robust_interval == pytest.approx(tuple(binomtest(report.robust.sum(), 60).proportion_ci()))
     assert sum(attack["broken"] for attack in report.attacks.values()) == report.correct.sum() - report.robust.sum()
     shares = [counts["robust"] / counts["points"] for counts in report.per_class.values()]
-    assert shares[0] == min(report.robust[Y == label].mean() for label in set(Y)) and shares == sorted(shares)
+    assert shares[0] == min(report.robust[label == Y].mean() for label in set(Y)) and shares == sorted(shares)
     assert report.eps_share == pytest.approx(0.12) and f"{report.robust_accuracy:.1%}" in str(report)
 
 

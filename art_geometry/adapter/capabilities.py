@@ -46,7 +46,7 @@ def require_second_derivative(network: Network, *, training: bool, remedy: str) 
     with network.full_precision():
         if fault := _fault(f, network.sample):
             raise ValueError(
-                f"{_culprit(network, f)} {fault}. Write it with plain, uncompiled torch operations (in an autograd "
+                f"{_culprit(network, f)} {fault}. Write it with plain torch operations (in an autograd "
                 f"function, its backward too), or {remedy}."
             )
 

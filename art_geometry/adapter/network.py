@@ -79,7 +79,7 @@ class Network:
             except RuntimeError:
                 self._takes_channels_last = False
                 self._try_gradient()
-        self.weight_bytes = sum(tensor.nbytes for tensor in stored)
+        self._rows_per_pass = chunk_size(self.device, self.row_bytes, sum(tensor.nbytes for tensor in stored))
         self.mixed_precision = mixed_precision and self.dtype == torch.float32
 
     def tensor(self, array: np.ndarray) -> Tensor:
@@ -96,17 +96,22 @@ class Network:
     def training_logits(self, x: Tensor) -> Tensor:
         return self._logits(x, self.preprocessing.for_training)
 
+    def fast_training_logits(self, x: Tensor) -> Tensor:
+        return self._logits(x, self.preprocessing.for_training, fast=True)
+
     def __call__(self, x: Tensor) -> Tensor:
         """`logits` with the fastest kernels, in chunks that suit the device."""
-        with self.kernels():
-            parts = list(in_chunks(lambda rows: self.logits(x[rows]), len(x), self.rows_per_pass()))
+        total = x.shape[0]
+
+        def run(rows: slice) -> Tensor:
+            part = x if rows.stop - rows.start == total else x[rows]
+            return self._logits(part, self.preprocessing.for_prediction, fast=True)
+
+        parts = list(in_chunks(run, total, self.rows_per_pass()))
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def kernels(self) -> Any:
-        return Kernels() if self._has_faster_kernels or self.mixed_precision else nullcontext()
-
     def rows_per_pass(self) -> int:
-        return chunk_size(self.device, self.row_bytes / (1 + self.mixed_precision), self.weight_bytes)
+        return self._rows_per_pass * (1 + self.mixed_precision)
 
     @contextmanager
     def full_precision(self) -> Iterator[None]:
@@ -142,18 +147,22 @@ class Network:
         with seeded(0):
             return [settings, repr(self.outputs), self.predict(x)]
 
-    def _logits(self, x: Tensor, preprocess: Step) -> Tensor:
-        self.passes["gradient" if x.requires_grad and torch.is_grad_enabled() else "forward"] += len(x)
+    def _logits(self, x: Tensor, preprocess: Step, *, fast: bool = False) -> Tensor:
+        rows = x.shape[0]
+        self.passes["gradient" if x.requires_grad and torch.is_grad_enabled() else "forward"] += rows
         inputs = preprocess(x)
-        logits = self.outputs.logits(lambda: self._run(inputs))
-        if len(logits) % len(x):
-            raise ValueError(f"The classifier turns {len(x)} inputs into {len(logits)} predictions.")
+        fast = fast and (self.mixed_precision or rows >= self._least_fast_rows)
+        logits = self.outputs.logits(lambda: self._run(inputs, fast=fast))
+        copies, left_over = divmod(logits.shape[0], rows)
+        if left_over:
+            raise ValueError(f"The classifier turns {rows} inputs into {len(logits)} predictions.")
         # Expectation over transformations repeats each row.
-        return logits if len(logits) == len(x) else logits.view(len(x), -1, self.nb_classes).mean(1)
+        return logits if copies == 1 else logits.view(rows, copies, -1).mean(1)
 
-    def _run(self, inputs: Tensor) -> Tensor:
+    def _run(self, inputs: Tensor, *, fast: bool = False) -> Tensor:
         precision = torch.autocast(self.device.type, torch.bfloat16) if self.mixed_precision else nullcontext()
-        with precision, nullcontext() if self._takes_channels_last else native_layout():
+        layout = nullcontext() if self._takes_channels_last else native_layout()
+        with precision, layout, Kernels() if fast else nullcontext():
             return self.model(inputs)[-1]
 
     def _try_gradient(self) -> None:
@@ -164,7 +173,7 @@ class Network:
         if self.differentiable:
             torch.autograd.grad(logits.sum(), x)
         self.row_bytes = (kernels.activation_bytes + x.nbytes) / len(x)
-        self._has_faster_kernels = kernels.needed
+        self._least_fast_rows = kernels.least_rows
 
     def _unit(self) -> Tensor:
         deviation = self.preprocessing.deviation()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import inspect
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Mapping
 from numbers import Integral, Real
 from typing import Any
 
@@ -14,6 +14,9 @@ _REMEDIES = {
     "random_eps": "ATRMTrainer ramps eps up by itself; for an attack, pass an array with one eps per sample.",
     "minimal": "Use robustness_curve to find the radius at which each point falls.",
     "training_mode": "fit always trains in train mode; pass freeze_batchnorm=True to keep BatchNorm's statistics.",
+    "targeted": "Training and evaluation are untargeted; ATRMAttack takes targets.",
+    "summary_writer": "ATRMAttack takes one. To log training, pass callback= to fit.",
+    "verbose": "Pass it to fit.",
     "nb_epochs": "Pass it to fit or fit_generator.",
     "batch_size": "Pass it to fit; a generator has its own batch size.",
     "drop_last": "Pass it to fit; a DataLoader has its own drop_last.",
@@ -26,10 +29,14 @@ _REMEDIES = {
     "max_iter": "The attack sets its own number of steps.",
     "eps": "The penalty's radius is not an attack's eps: leave radius='auto', and add attack= to train on examples.",
 }
+# Scripts often spell out these defaults of ART's, which ask for nothing that is missing here.
+_OFF_IN_ART = ("random_eps", "minimal", "targeted", "summary_writer", "use_amp")
 
 
-def refuse_unknown(given: Iterable[str], accepted: Callable[..., Any] | Collection[str], owner: str) -> None:
-    for name in given:
+def refuse_unknown(given: Mapping[str, Any], accepted: Callable[..., Any] | Collection[str], owner: str) -> None:
+    for name, value in given.items():
+        if name in _OFF_IN_ART and value is False:
+            continue
         known = list(inspect.signature(accepted).parameters if callable(accepted) else accepted)
         if name not in known or callable(accepted):
             close = difflib.get_close_matches(name, [other for other in known if other != name], 1)

@@ -78,7 +78,8 @@ class Outputs:
                 output = run()
             # A saturated probability has lost its logit, so take that from before the squashing where possible.
             z = last.input if last.produced(output) else self._invert(output)
-        z = z.reshape(-1, self.width).to(torch.promote_types(z.dtype, torch.float32))
+        if z.ndim != 2 or z.dtype == torch.bfloat16:
+            z = z.reshape(-1, self.width).to(torch.promote_types(z.dtype, torch.float32))
         if self.width == 1:
             return F.pad(z - self.shift, (1, 0))
         return torch.stack([z[:, 0], z[:, 1] - self.shift], 1) if self.shift else z

@@ -77,8 +77,6 @@ class ATRMAttack(Attack):
         **unknown: Any,
     ) -> None:
         given = locals()
-        # ART scripts often spell out these defaults, which ask for nothing that is missing here.
-        unknown = {name: value for name, value in unknown.items() if name not in ("random_eps", "minimal") or value}
         super().__init__(estimator, unknown, **{name: given[name] for name in self.attack_params})
 
     def _check_params(self) -> None:

@@ -17,9 +17,10 @@ from art_geometry.adapter.network import Network
 from art_geometry.adapter.options import require_choice, require_integer, require_number
 from art_geometry.adapter.threats import non_negative, per_feature
 from art_geometry.attacks.base import Found, input_gradient
+from art_geometry.attacks.best_iterate import BestIterate
 from art_geometry.geometry import ThreatModel, rows
 from art_geometry.geometry.curvature import LossCurvature, Metric, bfgs_direction, bfgs_metric, hessian_metric
-from art_geometry.geometry.simplex import error_log_odds, margin
+from art_geometry.geometry.simplex import one_hot
 
 _STEPS_PER_CURVED_STEP = 5
 
@@ -100,21 +101,23 @@ class ATRMSearch:
         shape, unit = torch.broadcast_tensors(rows.rescaled(threat.radius), network.unit)
         stretch = rows.length(unit * (shape > 0)) / rows.length(shape).clamp_min(torch.finfo(x.dtype).tiny)
         self.scale = shape * rows.per_row(stretch, x)
-        self.failed = torch.zeros(len(x), dtype=torch.bool, device=x.device)
-        self.flat = ~self.failed & (rows.length(threat.radius, torch.inf) > 0)
+        self.label_axes = one_hot(labels, network.nb_classes, x.dtype)
+        self.rivals_only = self.label_axes.masked_fill(self.label_axes > 0, -torch.inf)
+        self.direction_sum = torch.zeros_like(x)  # shows at the end whether any was non-finite, or all were zero
+        self.into_ball = threat.projector(x)
         self.ball_metric = None
         if options.sigma is not None and options.metric != "euclidean":
             self.ball_metric = self._metric(LossCurvature(network.logits, x, labels, self.scale))
 
     def run(self, observer: Observer | None = None) -> Found:
         options, x = self.options, self.x
-        best = _Best(x, self.labels, self.sign)
+        best = BestIterate(self.labels, self.sign)
         if options.max_iter == 1 and options.num_random_init <= 1:
             start = self._start()
-            logits, direction = self._direction(start)
+            direction = self._direction(start)[1]
             if observer is not None:
                 observer(0, start, direction)
-            return Found(self._advance(start, direction, self.step), None, self.failed, self.flat)
+            return self._found(self._advance(start, direction, self.step))
         if options.num_random_init:
             with torch.no_grad():
                 best.offer(x, self.network(x))
@@ -125,11 +128,12 @@ class ATRMSearch:
             self._walk(start, options.max_iter, options.max_iter == 1, best, observer)
             if options.max_iter > 1 and options.metric != "euclidean" and options.sigma is None:
                 self._walk(start, math.ceil(options.max_iter / _STEPS_PER_CURVED_STEP), True, best, None)
-        return Found(best.x_adv, None, self.failed, self.flat)
+        return self._found(best.best())
 
-    def _walk(self, x_adv: Tensor, steps: int, curved: bool, best: _Best, observer: Observer | None) -> None:
+    def _walk(self, x_adv: Tensor, steps: int, curved: bool, best: BestIterate, observer: Observer | None) -> None:
         """Covers the distance of `max_iter` steps in `steps`."""
         velocity, decay = torch.zeros_like(x_adv), self.options.decay
+        length = self.step * (self.options.max_iter / steps)
         for iteration in range(steps):
             logits, direction = self._direction(x_adv, curved=curved)
             best.offer(x_adv, logits)
@@ -137,7 +141,7 @@ class ATRMSearch:
                 observer(iteration, x_adv, direction)
             if decay:
                 direction = velocity = decay * velocity + rows.unit(direction, 1)
-            x_adv = self._advance(x_adv, direction, self.step * (self.options.max_iter / steps))
+            x_adv = self._advance(x_adv, direction, length)
         with torch.no_grad():
             best.offer(x_adv, self.network(x_adv))
 
@@ -154,7 +158,7 @@ class ATRMSearch:
     def _direction(self, x_adv: Tensor, *, curved: bool = True) -> tuple[Tensor, Tensor]:
         """The logits, and ``M^-1 n``; under `sigma` just n, since the ball's metric is fixed at the clean point."""
         if not curved or self.options.metric == "euclidean" or self.options.sigma is not None:
-            logits, gradient = input_gradient(self.network, x_adv, lambda z: error_log_odds(z, self.labels))
+            logits, gradient = input_gradient(self.network, x_adv, self._slope)
             direction = gradient * self.scale
         else:
             curvature = LossCurvature(self.network.logits, x_adv, self.labels, self.scale)
@@ -164,10 +168,17 @@ class ATRMSearch:
             else:
                 direction = self._metric(curvature).power(-1, curvature.normal)
             direction = direction.view(x_adv.shape)
-        size = rows.length(direction, torch.inf)
-        self.failed |= ~size.isfinite()
-        self.flat &= size == 0
-        return logits, self.sign * direction.nan_to_num(0)
+        self.direction_sum += direction.abs()
+        direction = direction.nan_to_num(0)
+        return logits, direction.neg_() if self.options.targeted else direction
+
+    def _slope(self, logits: Tensor) -> Tensor:
+        """The cross-entropy's gradient in the logits, less the factor that underflows on a confident row."""
+        return (logits + self.rivals_only).softmax(1).sub_(self.label_axes)
+
+    def _found(self, x_adv: Tensor) -> Found:
+        size = rows.length(self.direction_sum, torch.inf)
+        return Found(x_adv, None, ~size.isfinite(), (size == 0) & (rows.length(self.threat.radius, torch.inf) > 0))
 
     def _metric(self, curvature: LossCurvature) -> Metric:
         if self.options.metric == "bfgs":
@@ -185,7 +196,7 @@ class ATRMSearch:
         return length * step / rows.per_row(overshoot, step)
 
     def _project(self, x_adv: Tensor) -> Tensor:
-        x_adv = self.threat.project(self.x, x_adv)
+        x_adv = self.into_ball(x_adv)
         if self.options.sigma is None:
             return x_adv
         delta = x_adv - self.x
@@ -199,19 +210,3 @@ class ATRMSearch:
         if self.ball_metric is None:
             return v
         return self.ball_metric.power(exponent / 2, v.flatten(1)).view(v.shape).nan_to_num(0)
-
-
-class _Best:
-    """Each row's best iterate: a successful one over any other, then the one of highest loss."""
-
-    def __init__(self, x: Tensor, labels: Tensor, sign: int) -> None:
-        self.x_adv, self._labels, self._sign = x, labels, sign
-        self._loss = torch.full_like(labels, -torch.inf, dtype=x.dtype)
-        self._success = torch.zeros_like(labels, dtype=torch.bool)
-
-    def offer(self, x_adv: Tensor, logits: Tensor) -> None:
-        loss = self._sign * error_log_odds(logits, self._labels)
-        success = self._sign * margin(logits, self._labels) < 0
-        better = torch.where(success == self._success, loss >= self._loss, success)
-        self.x_adv = torch.where(rows.per_row(better, x_adv), x_adv, self.x_adv)
-        self._loss, self._success = torch.where(better, loss, self._loss), self._success | success

@@ -148,11 +148,10 @@ class Attack(EvasionAttack):
         self._summary_writer_arg, self._summary_writer = writer, made or None  # type: ignore[assignment]
 
 
-def input_gradient(network: Network, x: Tensor, objective: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-    """The logits at `x`, and each row's gradient of `objective`, which maps all logits to one value per row."""
+def input_gradient(network: Network, x: Tensor, slope: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+    """The logits at `x`, and the input gradient of a loss whose gradient in the logits is `slope(logits)`."""
     with torch.enable_grad():
         x = x.detach().requires_grad_()
         logits = network(x)
-        if not network.differentiable:
-            return logits.detach(), torch.zeros_like(x)
-        return logits.detach(), torch.autograd.grad(objective(logits).sum(), x)[0]
+    values = logits.detach()
+    return values, torch.autograd.grad(logits, x, slope(values))[0] if network.differentiable else torch.zeros_like(x)

@@ -12,7 +12,7 @@ from torch import Tensor
 from art_geometry.adapter.network import Network
 from art_geometry.attacks.base import Found, input_gradient
 from art_geometry.geometry import ThreatModel, rows
-from art_geometry.geometry.simplex import logit_of, margin, without_class
+from art_geometry.geometry.simplex import logit_of, margin, one_hot, without_class
 from art_geometry.runtime.chunks import in_chunks
 
 MOST_TARGETS = 9
@@ -102,19 +102,18 @@ class MarginSearch:
         x, threat = self.x[points], self.threat[points]
         labels, targets = self.labels[points], self.targets[points, slots]
 
-        def gap(logits: Tensor) -> Tensor:
-            return logit_of(logits, targets) - logit_of(logits, labels)
-
+        classes, project = self.network.nb_classes, threat.projector(x)
+        slope = one_hot(targets, classes, x.dtype) - one_hot(labels, classes, x.dtype)
         visited, outputs, sizes = [], [], []
         for step in steps:
-            logits, gradient = input_gradient(self.network, x_adv, gap)
+            logits, gradient = input_gradient(self.network, x_adv, lambda _: slope)
             visited.append(x_adv)
             outputs.append(logits)
             sizes.append(rows.length(gradient, torch.inf))
             direction = (gradient / rows.per_row(sizes[-1], x)).nan_to_num(0)
             velocity = direction.add_(velocity, alpha=_MOMENTUM)
             stride = plan.stride * (1 + math.cos(math.pi * step / plan.steps)) / 2
-            x_adv = threat.project(x, x_adv + threat.step(x, x_adv, velocity * threat.radius, stride))
+            x_adv = project(x_adv + threat.step(x, x_adv, velocity * threat.radius, stride))
         if steps.stop == plan.steps:
             with torch.no_grad():
                 visited.append(x_adv)

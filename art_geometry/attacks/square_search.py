@@ -43,9 +43,9 @@ def square_search(
             threat[standing],
         )
         area = _FIRST_AREA * (_LAST_AREA / _FIRST_AREA) ** ((first / steps) ** 0.5)
-        total = torch.zeros_like(score)
+        total, project = torch.zeros_like(score), own.projector(origin)
         for _ in range(min(_STEPS_PER_CHECK, steps - first)):
-            candidate = _propose(origin, point, own, layout.from_image(_windows(origin, layout, area)))
+            candidate = project(point + _push(own, layout.from_image(_windows(origin, layout, area))))
             value = margin(network(candidate), own_labels)
             total += value
             # Taking ties lets the search drift across a plateau.
@@ -69,12 +69,12 @@ def _windows(x: Tensor, layout: ImageLayout, area: float) -> Tensor:
     return _signs((n, layout.channels, 1, 1), x) * (inside[0][:, None, :, None] & inside[1][:, None, None, :])
 
 
-def _propose(x: Tensor, point: Tensor, threat: ThreatModel, window: Tensor) -> Tensor:
+def _push(threat: ThreatModel, window: Tensor) -> Tensor:
     if threat.norm == torch.inf:
-        return threat.project(x, point + 2 * threat.radius * window)
-    # A push of random strength, for which the projection makes room by shrinking the rest.
-    strength = rows.per_row(torch.rand(len(x), dtype=x.dtype, device=x.device), x)
-    return threat.project(x, point + strength * threat.radius * rows.unit(window * (threat.radius > 0), threat.norm))
+        return 2 * threat.radius * window
+    # Of random strength; the projection makes room for it by shrinking the rest.
+    strength = rows.per_row(torch.rand(len(window), dtype=window.dtype, device=window.device), window)
+    return strength * threat.radius * rows.unit(window * (threat.radius > 0), threat.norm)
 
 
 def _signs(shape: tuple[int, ...], like: Tensor) -> Tensor:

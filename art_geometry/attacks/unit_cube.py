@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -64,7 +65,7 @@ class UnitCube:
         x = self.decode(image)
         if x.requires_grad:
             x = x.view_as(x)
-            x.register_hook(lambda gradient, at=x.detach(): self._finite(at, gradient))
+            x.register_hook(partial(self._finite, x.detach()))
         logits = self._network(x)
         if x.requires_grad and not self._network.differentiable:
             logits = logits + 0 * x.flatten(1).sum(1, keepdim=True)

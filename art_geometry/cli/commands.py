@@ -61,7 +61,7 @@ def _evaluate(args: Namespace) -> Outcome:
             "model's, in its order, with --classes."
         )
     shared = ("norm", "protocol", "seed", "batch_size", "checkpoint", "mixed_precision")
-    options = {key: getattr(args, key) for key in shared} | {
+    options: dict[str, Any] = {key: getattr(args, key) for key in shared} | {
         "class_names": split.class_names,
         "verbose": not args.quiet,
     }

@@ -28,6 +28,7 @@ from art_geometry.evaluation.report import Report
 from art_geometry.evaluation.summary import summarize
 from art_geometry.evaluation.sweep import sweep
 from art_geometry.geometry import ThreatModel
+from art_geometry.runtime import ranks
 from art_geometry.runtime.checkpoints import Checkpoint, architecture
 from art_geometry.runtime.files import PathLike
 from art_geometry.runtime.modes import frozen, seeded
@@ -77,7 +78,7 @@ def evaluate(
         class_names: One name per class.
         outputs: "logits", "log_probabilities" or "probabilities", where "auto" mistakes what the model returns.
         threshold: The probability of class 1 above which a binary model predicts it. None is 0.5.
-        mixed_precision: Search in bfloat16. Verdicts stay in full precision.
+        mixed_precision: Search in bfloat16. Verdicts stay in full precision, but the search is slightly coarser.
         verbose: Show progress bars.
     """
     given = locals()
@@ -99,11 +100,12 @@ def robustness_curve(
     A point that survives a radius is not attacked at smaller ones, and an example counts at all larger ones.
     `options` are the keywords of `evaluate`.
     """
-    refuse_unknown(options, [field.name for field in fields(_Request)], "robustness_curve")
+    names = [field.name for field in fields(_Request)]
+    refuse_unknown(options, names, "robustness_curve")
     radii = non_negative(eps, "eps").astype(np.float64)
     if radii.ndim != 1:
         raise ValueError(f"eps must be a list of radii, got shape {radii.shape}.")
-    request = _Request(**options)
+    request = _Request(**{name: options[name] for name in names if name in options})
     with request.opened(classifier, x, y, np.unique(radii).tolist()) as (setting, plan, threats):
         return RobustnessCurve(sweep(setting, plan, threats, request.name, request.class_names))
 
@@ -141,7 +143,7 @@ class _Request:
             plan = Plan(self.protocol, list(self.attacks or ()), self._surrogate(network, x))
             journal = Journal(self._checkpoint(network, x, labels, threats))
             judge = Judge(network, x)
-            predicted = judge.predictions(x)
+            predicted = ranks.from_first(judge.predictions(x))
             setting = Setting(network, judge, journal, x, labels, predicted, self.batch_size, self.seed, self.verbose)
             try:
                 yield setting, plan, threats

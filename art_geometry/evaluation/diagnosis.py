@@ -16,7 +16,8 @@ from art_geometry.runtime import ranks
 from art_geometry.runtime.modes import seeded
 
 _UNBOUNDED_POINTS = 8
-_UNBOUNDED_ROUNDS = (Round(3, 10, stride=0.5), Round(3, 30, stride=0.5, start="random"))
+# No random start: with no limit, noise alone would flip any model.
+_UNBOUNDED_ROUNDS = (Round(3, 12, stride=0.5), Round(9, 40, stride=0.1), Round(9, 12))
 _LATE_STAGES = ("FAB-T", "margin (long)", "audit: APGD-CE")
 _ADAPTIVE = "The true robust accuracy may be lower."
 

@@ -43,7 +43,7 @@ class Judge:
         """Which rows are misclassified (in over a tenth of the draws, if random), and which gave no prediction."""
         votes = self._votes(x)
         wrong = ((votes != labels) & (votes >= 0)).sum(0)
-        return wrong > _MOST_WRONG_DRAWS * self.randomized, (votes < 0).any(0)
+        return wrong > _MOST_WRONG_DRAWS * self.randomized, votes.min(0) < 0
 
     def _votes(self, x: np.ndarray) -> np.ndarray:
         return np.stack([self._network.predict(x) for _ in range(DRAWS if self.randomized else 1)])

@@ -15,7 +15,8 @@ _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
 <style>
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 56rem; margin: 2rem auto; padding: 0 1rem; color: #1c2128 }
 h3 { font-size: 1.5rem; margin-bottom: 0; overflow-wrap: anywhere } h2 { font-size: 1.15rem; margin-top: 2rem }
-table { border-collapse: collapse; margin: 1.2rem 0; font-variant-numeric: tabular-nums; display: block; overflow: auto }
+table { border-collapse: collapse; margin: 1.2rem 0; font-variant-numeric: tabular-nums;
+  display: block; overflow: auto }
 th, td { padding: .25rem .8rem; text-align: right; border-bottom: 1px solid #d8dee4 }
 th:first-child, td:first-child { text-align: left; padding-left: 0 }
 .warning { background: #fff4d6; border-left: 4px solid #c98a00; padding: .6rem .9rem }

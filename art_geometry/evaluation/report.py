@@ -113,11 +113,14 @@ class Report:
 
     @classmethod
     def _from_content(cls, content: dict[str, Any]) -> Report:
-        values = {field.name: content[field.name] for field in fields(cls)} | {"norm": float(content["norm"])}
+        values: dict[str, Any] = {field.name: content[field.name] for field in fields(cls)} | {
+            "norm": float(content["norm"])
+        }
         values |= {
             key: np.array(values[key], np.int64) for key in ("labels", "predicted", "gallery", "gallery_predictions")
         }
-        return cls(**values | {key: np.array(values[key], str) for key in ("outcome", "broken_by")})
+        values |= {key: np.array(values[key], str) for key in ("outcome", "broken_by")}
+        return cls(**values)
 
     def _threat(self) -> str:
         return f"{norm_name(self.norm)} {'' if self.settings['uniform_eps'] else 'up to '}{self.eps:.4g}"

@@ -14,12 +14,12 @@ Scale = Tensor | float
 
 
 def fisher_gram(at: Linearization, scale: Scale = 1.0, *, graph: bool = False) -> Tensor:
-    """The paper's ``P J J^T P^T``, up to a rotation: (n, m, m) from m backward passes. `scale` multiplies J's columns."""
-    log_lengths, directions = tangent_frame(at.logits if graph else at.logits.detach())
-    m = directions.shape[1]
+    """The paper's ``P J J^T P^T``, up to a rotation: (n, m, m) from m backward passes. `scale` multiplies J."""
+    m = at.logits.shape[1] - 1
     what = f"The exact Fisher metric of {len(at.x)} inputs with {m + 1} classes"
-    needed = m * (3 * at.x.nbytes + graph * at.activation_bytes)
+    needed = m * (3 * (at.x.nbytes + at.logits.nbytes) + graph * at.activation_bytes)
     require_memory(needed, at.x.device, what, "Use probes=1, or fewer inputs at a time.")
+    log_lengths, directions = tangent_frame(at.logits if graph else at.logits.detach(), m)
     factor = _pull_scaled(at, log_lengths.exp()[..., None] * directions, scale, graph)
     return factor @ factor.mT
 
@@ -31,7 +31,7 @@ def fisher_spectrum(f: Model, x: Tensor) -> Tensor:
 
 def top_fisher_direction(at: Linearization, scale: Scale, rivals: int) -> Tensor:
     """The top eigenvector of ``B^T B``, up to length and sign, from the `rivals` most probable other classes."""
-    log_lengths, directions = (part[:, :rivals] for part in tangent_frame(at.logits.detach()))
+    log_lengths, directions = tangent_frame(at.logits.detach(), rivals)
     # Dividing by the longest cotangent keeps the direction where the probabilities underflow.
     cotangents = (log_lengths - log_lengths[:, :1]).exp()[..., None] * directions
     factor = rows.rescaled(_pull_scaled(at, cotangents, scale, graph=False))

@@ -32,15 +32,15 @@ def boundary_distance(logits: Tensor) -> Tensor:
     return 2 * torch.asin((first - second) / math.sqrt(2))
 
 
-def tangent_frame(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Cotangents of the logits that give an orthonormal frame of the Fisher metric, most probable rival first.
+def tangent_frame(logits: Tensor, rivals: int) -> tuple[Tensor, Tensor]:
+    """Cotangents of the logits that give an orthonormal frame of the Fisher metric, for the likeliest `rivals`.
 
-    Returns log-lengths (n, c - 1) and directions (n, c - 1, c); a cotangent is ``exp(log_length) * direction``.
+    Returns log-lengths (n, rivals) and directions (n, rivals, c); a cotangent is ``exp(log_length) * direction``.
     The frame is the Householder reflection of s onto the top class, where nothing cancels as p saturates.
     """
     log_p = logits.log_softmax(-1)
-    order = log_p.argsort(dim=-1, descending=True, stable=True)
-    axes = torch.eye(logits.shape[-1], dtype=logits.dtype, device=logits.device)[order]
+    order = log_p.topk(min(rivals + 1, logits.shape[1])).indices
+    axes = one_hot(order.flatten(), logits.shape[1], logits.dtype).view(*order.shape, -1)
     top = (log_p.gather(1, order[:, :1]) / 2).exp()
     mirror = (log_p.exp() + top * axes[:, 0]) / (1 + top)
     return log_p.gather(1, order[:, 1:]) / 2, axes[:, 1:] - mirror[:, None]
@@ -48,6 +48,10 @@ def tangent_frame(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 def without_class(logits: Tensor, labels: Tensor) -> Tensor:
     return logits.scatter(1, labels[:, None], -torch.inf)
+
+
+def one_hot(labels: Tensor, nb_classes: int, dtype: torch.dtype) -> Tensor:
+    return torch.zeros(len(labels), nb_classes, dtype=dtype, device=labels.device).scatter_(1, labels[:, None], 1.0)
 
 
 def logit_of(logits: Tensor, classes: Tensor) -> Tensor:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -63,6 +65,8 @@ class ThreatModel:
 
     def step(self, x: Tensor, x_adv: Tensor, direction: Tensor, length: Tensor | float) -> Tensor:
         """One of several steps from `x_adv`, of `length` radii."""
+        if self.norm == torch.inf:
+            return direction.sign().mul_(length * self.radius)
         if self.norm != 1:
             return length * self.ascent(x_adv, direction)
         # L1 ascent would move a single feature and then lose it to the projection, so head for the best corner.
@@ -73,7 +77,7 @@ class ThreatModel:
     def project(self, x: Tensor, x_adv: Tensor) -> Tensor:
         """An allowed point near `x_adv`, which is returned as it is, to rounding, if it is allowed."""
         if self.norm == torch.inf:
-            return self.clip(x_adv).clamp(x - self.radius, x + self.radius)
+            return self.projector(x)(x_adv)
         wanted = self._in_radii(x_adv - x)
         boxed = wanted if self.box is None else self._in_radii(self.clip(x_adv) - x)
         if self.norm == 1:
@@ -82,6 +86,14 @@ class ThreatModel:
             inside = rows.per_row(rows.length(boxed, self.norm) <= 1, x)
             return self.clip(x + self.radius * torch.where(inside, boxed, rows.unit(boxed, self.norm)))
         return self.clip(x + self.radius * wanted * self._shrinkage(wanted.abs(), boxed.abs()))
+
+    def projector(self, x: Tensor) -> Callable[[Tensor], Tensor]:
+        """`project` for many points around the same `x`."""
+        if self.norm != torch.inf:
+            return partial(self.project, x)
+        # An input that rounding has left just outside the box may stay where it is.
+        low, high = torch.minimum(self.clip(x - self.radius), x), torch.maximum(self.clip(x + self.radius), x)
+        return lambda x_adv: x_adv.clamp(low, high)
 
     def sample(self, x: Tensor) -> Tensor:
         """A random perturbation: uniform in the L-infinity ball, of length one radius in any other."""

@@ -48,6 +48,7 @@ def _import(where: str) -> Any:
 
 
 def load_weights(model: nn.Module, path: str) -> None:
+    state: Any
     try:
         state = (
             safetensors.torch.load_file(path) if _is_safetensors(path) else torch.load(path, "cpu", weights_only=True)
@@ -57,7 +58,7 @@ def load_weights(model: nn.Module, path: str) -> None:
             f"{path} is damaged, or holds more than tensors. Save with torch.save(model.state_dict(), path), or as "
             "safetensors; a pickled model is never loaded."
         ) from None
-    if not isinstance(state, dict):
+    if not hasattr(state, "get"):
         raise ValueError(f"{path} holds a {type(state).__name__}, not a state dict.")
     # Training scripts save the weights beside other state, and DataParallel prefixes their names.
     for key in ("state_dict", "model_state_dict", "model", "net"):

@@ -86,6 +86,6 @@ def _saved_range(x: np.ndarray, clip: Range | None) -> Range:
     if low >= 0 and high <= 1 and (clip is None or clip[0] == 0):
         return 0, 1
     raise ValueError(
-        f"The images run from {low:g} to {high:g}, which fits several scales. Pass --data-range LOW HIGH with the values "
-        "of black and white in the file, and --clip LOW HIGH with those that the model expects."
+        f"The images run from {low:g} to {high:g}, which fits several scales. Pass --data-range LOW HIGH with the "
+        "values of black and white in the file, and --clip LOW HIGH with those that the model expects."
     )

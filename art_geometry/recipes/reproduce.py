@@ -56,7 +56,8 @@ def _percent(counts: Sequence[Sequence[int]], digits: int = 1) -> str:
         return _MISSING
     shares = [100 * successes / total for successes, total in counts]
     if len(counts) > 1:
-        return f"{np.mean(shares):.{digits}f} \N{PLUS-MINUS SIGN} {np.std(shares, ddof=1):.{digits}f} ({len(counts)} seeds)"
+        mean, deviation = np.mean(shares), np.std(shares, ddof=1)
+        return f"{mean:.{digits}f} \N{PLUS-MINUS SIGN} {deviation:.{digits}f} ({len(counts)} seeds)"
     low, high = interval(*counts[0])
     return f"{shares[0]:.{digits}f} ({100 * low:.{digits}f} to {100 * high:.{digits}f})"
 

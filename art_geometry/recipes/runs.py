@@ -32,7 +32,6 @@ from art_geometry.trainers.validation import Validation
 
 Arrays = tuple[np.ndarray, np.ndarray]
 _VALIDATION_POINTS, _TUNING_POINTS, _TUNING_EPOCHS = 5000, 15000, 2
-_CLEAN_ALLOWANCE = 0.02
 
 
 @dataclass(frozen=True)
@@ -133,13 +132,9 @@ class Run:
         return trainer
 
     def _tune(self, method: Method) -> dict[str, Any]:
-        """The most robust candidate among those near the baseline's clean accuracy; with no threats, the most accurate."""
+        """The candidate with the best sum of clean and robust accuracies."""
         scores = [self._score(method, value) for value in method.grid]
-        floor = min(
-            self.result("base.tuning", lambda: self._score(self.study.methods["base"], None))[0] - _CLEAN_ALLOWANCE,
-            max(scores)[0],
-        )
-        best = max(range(len(scores)), key=lambda i: (scores[i][0] >= floor, sum(scores[i][1:]), scores[i][0]))
+        best = int(np.argmax(np.sum(scores, axis=1)))
         return {"chosen": method.grid[best], "grid": method.grid, "scores": scores}
 
     def _score(self, method: Method, value: Any) -> list[float]:

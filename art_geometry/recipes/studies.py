@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -64,7 +64,7 @@ def _isometry_with_pgd(classifier: PyTorchClassifier, **options: Any) -> Trainer
 
 
 def _isometry_methods(
-    radius: float, weights: tuple[float, ...], paper: dict[str, tuple[float, ...]]
+    radius: float, weights: tuple[float, ...], paper: Mapping[str, tuple[float, ...]]
 ) -> dict[str, Method]:
     return {
         "base": Method("BASE", Trainer, paper=paper["base"]),
@@ -90,14 +90,14 @@ ISO_MNIST = Study(
     "iso-mnist",
     "mnist",
     networks.lenet,
-    _isometry_methods(5.6, (30, 100, 300), _TABLE_1)
+    _isometry_methods(5.6, (50, 100, 200), _TABLE_1)
     | {
         "at": Method("AT", partial(_PGD, ramp=0), "eps_step", (0.025, 0.05, 0.1), (98.98, 73.34, 95.43)),
         "bound": Method(
             "ISO, bound",
             partial(PartialIsometryTrainer, radius=5.6, condition="bound"),
             "weight",
-            (30, 100, 300),
+            (50, 100, 200),
             (),
             True,
         ),

@@ -11,7 +11,7 @@ import torch
 Result = TypeVar("Result")
 
 # Activations beyond this leave the CPU's cache.
-_CPU_BYTES = 24 * 2**20
+_CPU_BYTES = 40 * 2**20
 _CPU_HELD_BYTES = 2**29
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -20,7 +21,6 @@ _WORTH_REPLACING = 2**15
 # Layers this narrow read the input or write the logits, where bfloat16 would round small perturbations away.
 _THIN_CHANNELS, _THIN_FEATURES = 4, 32
 
-_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 _converted: ContextVar[dict[tuple[int, torch.dtype], Tensor] | None] = ContextVar("converted", default=None)
 _native_layout: ContextVar[bool] = ContextVar("native_layout", default=False)
@@ -51,22 +51,28 @@ class Kernels(TorchFunctionMode):
 
     Attributes:
         activation_bytes: The size of all results so far, as a measure of the pass's memory.
-        needed: Whether the pass had a layer that gains from this. Others run quicker without it.
+        least_rows: The batch size from which the pass's layers gain more from this than it costs.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.activation_bytes, self.needed = 0, False
+        self.activation_bytes, self.least_rows = 0, math.inf
         self.replacements: dict[Any, Callable[..., Any]] = {
             torch.conv2d: self._conv2d,
             F.linear: _linear,
+            F.max_pool2d: _max_pool2d,
             Tensor.view: _view,
-            **{rnn: _without_cudnn(rnn) for rnn in _RECURRENT},
+            **_RECURRENT,
         }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = self.replacements.get(func, func)(*args, **(kwargs or {}))
-        self.needed = self.needed or func is torch.conv2d or func in _RECURRENT or _is_wide_linear(func, args)
+        replaced = func in self.replacements and not _will_be_recomputed()
+        result = (self.replacements[func] if replaced else func)(*args, **(kwargs or {}))
+        if func is torch.conv2d or func in _RECURRENT:
+            self.least_rows = 0
+        elif func is F.linear and len(args) > 1:
+            per_row = args[0].numel() // max(1, len(args[0])) * len(args[1])
+            self.least_rows = min(self.least_rows, products.LEAST_MULTIPLICATIONS / max(1, per_row))
         output = result[0] if type(result) is tuple and result else result
         if type(output) is Tensor and output.layout is torch.strided:
             self.activation_bytes += output.nbytes
@@ -110,18 +116,17 @@ class SecondOrderKernels(Kernels):
             F.relu: _relu,
             torch.relu: _relu,
             Tensor.relu: _relu,
-            F.max_pool2d: _max_pool2d,
             F.hardsigmoid: _hardsigmoid,
-            F.scaled_dot_product_attention: _with_plain_attention(F.scaled_dot_product_attention),
-            F.multi_head_attention_forward: _with_plain_attention(F.multi_head_attention_forward),
+            **_ATTENTION,
         }
 
     def _rewrites_gradient(self, x: Tensor, padding: Any) -> bool:
         return not isinstance(padding, str)
 
 
-def _is_wide_linear(func: Any, args: Any) -> bool:
-    return func is F.linear and len(args) > 1 and args[1].numel() >= _WORTH_REPLACING
+def _will_be_recomputed() -> bool:
+    """Activation checkpointing runs its layers again in the backward pass, where they must save the same tensors."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def _autocasting(x: Tensor) -> bool:
@@ -172,6 +177,8 @@ def _max_pool2d(
     return_indices: bool = False,
 ) -> Tensor:
     window = (_pair(kernel_size), _pair(stride or kernel_size), _pair(padding), _pair(dilation), ceil_mode)
+    if input.numel() < _WORTH_REPLACING or not input.requires_grad:
+        return F.max_pool2d(input, *window)
     return derivatives.MaxPool.apply(input, window)
 
 
@@ -203,3 +210,9 @@ def _without_cudnn(rnn: Callable[..., Any]) -> Callable[..., Any]:
 
 def _pair(value: Any) -> derivatives.Pair:
     return (value, value) if isinstance(value, int) else (value[0], value[-1])
+
+
+_RECURRENT = {rnn: _without_cudnn(rnn) for rnn in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)}
+_ATTENTION: dict[Any, Callable[..., Any]] = {
+    f: _with_plain_attention(f) for f in (F.scaled_dot_product_attention, F.multi_head_attention_forward)
+}

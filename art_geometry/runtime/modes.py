@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import random
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,9 @@ def module_mode(model: nn.Module, *, training: bool, freeze_batchnorm: bool = Fa
 @contextmanager
 def differentiating() -> Iterator[None]:
     """The setting for many passes with gradients, even under the caller's `no_grad` or `inference_mode`."""
-    with torch.inference_mode(False), torch.enable_grad(), retained_heap():
+    # A compiled model has no second derivative, and would compile again for each new batch size.
+    eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+    with eager, torch.inference_mode(False), torch.enable_grad(), retained_heap():
         yield
 
 

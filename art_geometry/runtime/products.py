@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
 
-_LEAST_MULTIPLICATIONS = 2**22
+LEAST_MULTIPLICATIONS = 2**22
 _AVAILABLE = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
@@ -30,7 +30,7 @@ def _gains(x: Tensor, weight: Tensor) -> bool:
     return (
         _AVAILABLE
         and weight.ndim == 2
-        and x.numel() * len(weight) >= _LEAST_MULTIPLICATIONS
+        and x.numel() * len(weight) >= LEAST_MULTIPLICATIONS
         and type(x) is Tensor
         and x.is_cpu
         and x.dtype == weight.dtype == torch.float32

@@ -109,7 +109,9 @@ class Trainer(ARTTrainer):
             **options: The keywords of `fit`, apart from `batch_size` and `drop_last`.
         """
         refuse_unknown(options, _FIT_OPTIONS, "fit_generator")
-        checked = self._checked(FitOptions(nb_epochs=nb_epochs, **options))
+        checked = self._checked(
+            FitOptions(nb_epochs=nb_epochs, **{k: options[k] for k in options if k in _FIT_OPTIONS})
+        )
         self._train(GeneratorSource(self.classifier, generator), checked)
 
     def predict(self, x: np.ndarray, **kwargs: Any) -> np.ndarray:

@@ -21,11 +21,11 @@ _PREVIEW_ROWS = 2048
 
 
 class Rows(NamedTuple):
-    """This rank's part of a batch. `index` gives its rows in the training arrays, if there are such."""
+    """This rank's part of a batch. `positions` are its rows in the training arrays, if there are such."""
 
     x: np.ndarray
     y: np.ndarray
-    index: np.ndarray | None
+    positions: np.ndarray | None
 
 
 class ArraySource:

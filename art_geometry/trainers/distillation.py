@@ -64,10 +64,10 @@ class _Tempered(Objective):
 
     def terms(self, batch: Batch) -> Terms:
         if self._teacher is not None:
-            with torch.no_grad(), module_mode(self.network.model, training=False), self.network.kernels():
+            with torch.no_grad(), module_mode(self.network.model, training=False):
                 logits = torch.func.functional_call(self._module, self._teacher, batch.x, tie_weights=False)
             batch = replace(batch, labels=(logits / self._temperature).softmax(1))
-        yield {"loss": self.loss(self.forward(batch.x) / self._temperature, batch)}
+        yield {"loss": self.loss(self.network.fast_training_logits(batch.x) / self._temperature, batch)}
 
 
 class _AsModule(torch.nn.Module):
@@ -75,4 +75,4 @@ class _AsModule(torch.nn.Module):
 
     def __init__(self, network: Network) -> None:
         super().__init__()
-        self.model, self.forward = network.model, network.training_logits
+        self.model, self.forward = network.model, network.fast_training_logits

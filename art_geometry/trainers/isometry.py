@@ -129,8 +129,8 @@ def _is_auto(value: Any) -> bool:
 
 
 def _weight_factor(m: int) -> float:
-    """The penalty's norm grows with the square root of the number of classes."""
-    return 0.025 * min(1.0, (9 / m) ** 0.5)
+    """Measured best at ten classes. With more, the norm grows as sqrt(m); with fewer, tables lose clean accuracy."""
+    return 0.025 * min(m / 9, (9 / m) ** 0.5)
 
 
 class _Isometry(Objective):

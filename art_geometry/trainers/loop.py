@@ -98,14 +98,14 @@ class Loop:
         if options.keep_best and self._best is not None:
             self._model.load_state_dict(self._best["weights"])
         self._optimizer.zero_grad()
-        self._report_collapse(collapsed)
+        self._report_collapse(collapsed, step.minority_share())
 
     def _train(self, epoch: int, step: Step, progress: tqdm) -> None:
         network, options = self._network, self._options
         step.reset()
         with module_mode(self._model, training=True, freeze_batchnorm=options.freeze_batchnorm):
             for number, rows in enumerate(self._source.epoch(epoch), 1):
-                index = None if rows.index is None else network.labels(rows.index)
+                index = None if rows.positions is None else network.labels(rows.positions)
                 step(Batch(network.tensor(rows.x), network.labels(rows.y), index, epoch + number / self._source.steps))
                 if options.scheduler is not None and options.scheduler_interval == "batch":
                     options.scheduler.step()
@@ -131,14 +131,16 @@ class Loop:
         elif scheduler is not None and self._options.scheduler_interval == "epoch":
             scheduler.step()
 
-    def _report_collapse(self, collapsed: int | None) -> None:
+    def _report_collapse(self, collapsed: int | None, minority: float) -> None:
         """A collapse late in the last epoch shows only in the final predictions."""
         preview = self._source.preview
-        if collapsed is None and self._history[-1]["accuracy"] < 1:
+        sample = preview[:: -(-len(preview) // 256)]
+        # In very unbalanced data, a sound model too may predict one class for a whole sample.
+        if collapsed is None and minority * len(sample) >= 4:
             state = random_state()
-            labels = np.unique(self._network.predict(preview[:: -(-len(preview) // 256)]))
+            labels = np.unique(self._network.predict(sample))
             set_random_state(state)
-            collapsed = int(labels[0]) if len(labels) == 1 and len(preview) > 1 else None
+            collapsed = int(labels[0]) if len(labels) == 1 else None
         if collapsed is not None and ranks.is_first():
             warnings.warn(
                 f"Training collapsed: the model predicts class {collapsed} for everything, which looks robust and is "

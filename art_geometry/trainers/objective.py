@@ -61,11 +61,7 @@ class Objective:
 
     def terms(self, batch: Batch) -> Terms:
         """Parts of the batch's mean "loss" and "penalty". Each yield is differentiated and freed before the next."""
-        yield {"loss": self.loss(self.forward(batch.x), batch)}
-
-    def forward(self, x: Tensor) -> Tensor:
-        with self.network.kernels():
-            return self.network.training_logits(x)
+        yield {"loss": self.loss(self.network.fast_training_logits(batch.x), batch)}
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         self.logits = logits.detach()

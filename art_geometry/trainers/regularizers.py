@@ -77,7 +77,7 @@ class _FisherInformation(Objective):
         self._weight = weight
 
     def terms(self, batch: Batch) -> Terms:
-        logits = self.forward(batch.x)
+        logits = self.network.fast_training_logits(batch.x)
         surprise = -logits.log_softmax(1)
         # 1 / p overflows on a confident model, so past a limit it follows its tangent.
         capped = surprise.clamp_max(_LARGEST_EXPONENT)

@@ -58,6 +58,10 @@ class Step:
         means = {"loss": loss / count, "penalty": penalty / count, "accuracy": correct / count}
         return means, int(self._predicted.argmax()) if collapsed else None
 
+    def minority_share(self) -> float:
+        """The share of the epoch's labels outside the commonest class."""
+        return float((self._labelled.sum() - self._labelled.max()) / self._labelled.sum().clamp_min(1))
+
     def _differentiate(self, batch: Batch) -> Tensor:
         """Leaves the whole batch's gradient on the weights, and returns its loss and penalty."""
         if len(batch.x):
@@ -101,4 +105,4 @@ class Step:
         self._sums[2] += (predicted == labels).sum()
         self._sums[3] += len(labels)
         self._predicted.index_fill_(0, predicted, 1)
-        self._labelled.index_fill_(0, labels, 1)
+        self._labelled.index_add_(0, labels, torch.ones_like(labels, dtype=self._labelled.dtype))

@@ -1,0 +1,108 @@
+"""What users have today: other libraries, and plain PyTorch written the obvious way."""
+
+import contextlib
+import io
+
+import pyautoattack
+import torch
+import torch.nn.functional as F
+from art.attacks.evasion import ProjectedGradientDescent
+from art.defences.trainer import AdversarialTrainer
+
+from benchmarks.common import DEVICE
+
+
+def tensors(x, y):
+    return torch.tensor(x, device=DEVICE), torch.tensor(y, device=DEVICE)
+
+
+def jacobian_by_loop(model, x, graph=True):
+    x = x.clone().requires_grad_()
+    logits = model(x)
+    columns = [torch.autograd.grad(column.sum(), x, retain_graph=True, create_graph=graph)[0] for column in logits.T]
+    return logits, torch.stack(columns, 1).flatten(2)
+
+
+def jacobian_by_jacrev(model, x, graph=True):
+    def logits_twice(row):
+        return (model(row[None])[0],) * 2
+
+    with torch.set_grad_enabled(graph):
+        jacobian, logits = torch.func.vmap(torch.func.jacrev(logits_twice, has_aux=True))(x)
+    return logits, jacobian.flatten(2)
+
+
+def fisher_gram(logits, jacobian):
+    p = logits.softmax(1)
+    factor = (logits.log_softmax(1) / 2).exp()[..., None] * (jacobian - p[:, None] @ jacobian)
+    return factor @ factor.mT
+
+
+def train(classifier, x, y, batch_size, differentiate=None):
+    """Plain steps, or with `differentiate`, steps with the exact isometry penalty."""
+    model, optimizer = classifier.model.train(), classifier.optimizer
+    if differentiate is not None:
+        model.eval()  # neither way gives per-sample Jacobians under train-mode BatchNorm
+    for inputs, labels in zip(*(part.split(batch_size) for part in tensors(x, y)), strict=True):
+        optimizer.zero_grad()
+        if differentiate is None:
+            loss = F.cross_entropy(model(inputs), labels)
+        else:
+            with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+                logits, jacobian = differentiate(model, inputs)
+            s = (logits.log_softmax(1) / 2).exp()
+            k = (4 * torch.asin((s - s.shape[1] ** -0.5).norm(dim=1) / 2) / 5.6) ** 2
+            target = k[:, None, None] * (torch.eye(s.shape[1], device=DEVICE) - s[..., None] * s[:, None])
+            loss = (
+                F.cross_entropy(logits, labels) + 0.8 * (fisher_gram(logits, jacobian) - target).norm(dim=(1, 2)).mean()
+            )
+        loss.backward()
+        optimizer.step()
+
+
+def art_pgd(classifier, eps, batch_size):
+    return ProjectedGradientDescent(
+        classifier, eps=eps, eps_step=eps / 4, max_iter=10, batch_size=batch_size, verbose=False
+    )
+
+
+def art_pgd_training(classifier, x, y, batch_size, eps):
+    with contextlib.redirect_stderr(io.StringIO()):  # its progress bars cannot be turned off
+        trainer = AdversarialTrainer(classifier, art_pgd(classifier, eps, batch_size), ratio=1.0)
+        trainer.fit(x, y, batch_size=batch_size, nb_epochs=1)
+
+
+def torchattacks_pgd(model, x, y, eps):
+    import torchattacks
+
+    return torchattacks.PGD(model, eps, eps / 4, 10, random_start=False)(*tensors(x, y)).cpu().numpy()
+
+
+def foolbox_pgd(model, x, y, eps):
+    import foolbox
+
+    attack = foolbox.attacks.LinfPGD(abs_stepsize=eps / 4, steps=10, random_start=False)
+    return attack(foolbox.PyTorchModel(model, (0, 1), DEVICE), *tensors(x, y), epsilons=eps)[1].cpu().numpy()
+
+
+def plain_pgd(model, x, y, eps):
+    x, y = tensors(x, y)
+    x_adv = x
+    for _ in range(10):
+        x_adv = x_adv.detach().requires_grad_()
+        (gradient,) = torch.autograd.grad(F.cross_entropy(model(x_adv), y), x_adv)
+        x_adv = (x_adv.detach() + eps / 4 * gradient.sign()).clamp(x - eps, x + eps).clamp(0, 1)
+    return x_adv.cpu().numpy()
+
+
+def spectrum(model, x, differentiate):
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        gram = fisher_gram(*(part.detach() for part in differentiate(model, torch.tensor(x, device=DEVICE), False)))
+    return torch.linalg.eigvalsh(gram.double()).cpu().numpy()
+
+
+def autoattack_survivors(model, x, y, eps):
+    x, y = tensors(x, y)
+    return int(
+        (pyautoattack.AutoAttack(model, eps=eps, seed=0, device=DEVICE).run_standard_evaluation(x, y)[1] == y).sum()
+    )

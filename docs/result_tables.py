@@ -1,0 +1,153 @@
+"""The stored benchmark results as Markdown tables."""
+
+from functools import partial
+
+import numpy as np
+
+from art_geometry.evaluation.tables import Table
+from benchmarks.common import RESULTS, stored
+from benchmarks.timing import ratio
+
+
+def training():
+    groups = {}
+    for name, result in stored("training").items():
+        groups.setdefault(name.rsplit(" ", 1)[0], []).append(result)
+    rows = [
+        [
+            name,
+            *(", ".join(f"{r[key]:.1f}" for r in results) for key in ("clean", "robust")),
+            f"{np.median([r['seconds'] for r in results]):.3g}",
+        ]
+        for name, results in sorted(groups.items())
+    ]
+    return Table(["Task and trainer", "Clean (%)", "Robust (%)", "CPU seconds"], rows).markdown()
+
+
+def fast_protocol(held_out):
+    rows, excess = [], []
+    for name, r in stored("protocol-fast").items():
+        if r["held_out"] == held_out:
+            excess.append(100 * (r["ours"] - r["reference"]) / r["points"])
+            times = [f"{r['reference_seconds']:.0f}", f"{r['seconds']:.1f}", f"{r['speedup']:.1f}"]
+            rows.append(
+                [
+                    name,
+                    r["kind"],
+                    *(str(r[k]) for k in ("points", "reference", "ours")),
+                    *times,
+                    "yes" if r["audit"]["escalated"] else "no",
+                ]
+            )
+    header = [
+        "Model, norm, eps",
+        "Kind",
+        "Points",
+        "Survive standard",
+        "Survive fast",
+        "Standard (s)",
+        "Fast (s)",
+        "Ratio",
+        "Escalated",
+    ]
+    summary = (
+        f"Fast less standard, in points of accuracy: {np.mean(excess):+.2f} on average, and at most {max(excess):+.2f}."
+    )
+    return f"{Table(header, rows).markdown()}\n\n{summary}"
+
+
+def standard_protocol():
+    keys = ("points", "reference", "ours", "verdicts_that_differ")
+    rows = [[name, *(str(r[key]) for key in keys)] for name, r in stored("protocol-standard").items()]
+    return Table(
+        ["Model, norm, eps", "Points", "Survive pyautoattack", "Survive evaluate", "Verdicts that differ"], rows
+    ).markdown()
+
+
+def curves():
+    rows = [
+        [
+            name,
+            f"{r['seconds']:.1f}",
+            f"{r['ratio_to_dearest_radius']:.2f}",
+            f"{max(np.subtract(r['curve'][: len(r['single'])], r['single'])):+d}",
+        ]
+        for name, r in stored("curves").items()
+    ]
+    return Table(
+        ["Model, largest eps, protocol", "Seconds", "Over the dearest radius", "Most extra survivors"], rows
+    ).markdown()
+
+
+def speed(task, pairs, shown):
+    """Ratios for `pairs` of (ours, peer); time, memory and achievement for the contenders in `shown`."""
+    rows = []
+    for name, results in stored("speed-cpu").items():
+        if name.startswith(f"{task} "):
+            cells = [results.get(key) for key in shown]
+            details = [
+                " / ".join(form(cell) if cell else "-" for cell in cells)
+                for form in (
+                    lambda c: f"{np.median(c['ms']):.0f}",
+                    lambda c: str(c["peak_mib"]),
+                    lambda c: str(c["achieved"]),
+                )
+            ]
+            rows.append([name.split(" ", 1)[1], *(ratio(results, *pair) for pair in pairs), *details])
+    header = [
+        "Model, size",
+        *(f"{ours} against {peer}" for ours, peer in pairs),
+        f"ms: {' / '.join(shown)}",
+        "Peak MiB",
+        "Achieved",
+    ]
+    width = len(header) - {"fit": 1, "cli": 2}.get(task, 0)
+    return Table(header[:width], [row[:width] for row in rows]).markdown()
+
+
+def scaling():
+    rows = [
+        [name, ", ".join(f"{key.replace('_', ' ')}: {value}" for key, value in r.items())]
+        for name, r in stored("scaling").items()
+    ]
+    return Table(["Call", "Measured"], rows).markdown()
+
+
+def paper(name):
+    return (RESULTS / "papers" / f"{name}-reduced.md").read_text().split("\n\n")[1].strip()
+
+
+TABLES = {
+    "training": training,
+    "fast-tuned": partial(fast_protocol, False),
+    "fast-held-out": partial(fast_protocol, True),
+    "standard": standard_protocol,
+    "curves": curves,
+    "exact": partial(
+        speed, "fit", [("exact", "jacrev"), ("exact", "loop"), ("exact, bfloat16", "loop")], ["exact", "loop"]
+    ),
+    "probe": partial(
+        speed,
+        "fit",
+        [("one probe", peer) for peer in ("loop", "ART PGD-10", "one probe, 10 classes")],
+        ["one probe", "loop"],
+    ),
+    "atrm": partial(speed, "fit", [("ATRM", "ART PGD-10"), ("ATRM", "plain PyTorch")], ["ATRM", "ART PGD-10"]),
+    "generate": partial(
+        speed,
+        "generate",
+        [*(("euclidean", peer) for peer in ("ART", "torchattacks", "Foolbox", "plain PyTorch")), ("bfgs", "ART")],
+        ["euclidean", "ART"],
+    ),
+    "evaluate": partial(
+        speed,
+        "evaluate",
+        [(ours, "pyautoattack") for ours in ("standard", "standard, bfloat16", "fast")],
+        ["standard", "fast", "pyautoattack"],
+    ),
+    "profile": partial(speed, "profile", [("ours", "loop"), ("ours", "jacrev")], ["ours", "loop"]),
+    "cli": partial(
+        speed, "cli", [("standard", "pyautoattack"), ("fast", "pyautoattack")], ["help", "standard", "fast"]
+    ),
+    "scaling": scaling,
+} | {name: partial(paper, name) for name in ("iso-table1", "iso-figure3", "atrm-table1")}
