@@ -43,7 +43,9 @@ CASES = [
     *both_norms("pgd", 0.25, 2.5, "masked", False),
     *both_norms("isometry", 0.15, 1.5, "robust", False),
     *both_norms("rounding", 0.08, 1.0, "masked", False),
-    *both_norms("atrm", 0.15, 1.5, "robust", True),
+    *both_norms("atrm", 0.15, 1.5, "robust", False),
+    *both_norms("fast-adversarial", 0.2, 1.5, "robust", True),
+    *both_norms("fashion-atrm", 0.05, 1.0, "robust", True),
     *both_norms("scaled", 0.08, 1.0, "undefended", True),
     Case("fashion-pgd", np.inf, 0.1, "robust", True),
     Case("fashion-pgd", 2, 1.0, "masked", True),
@@ -80,6 +82,10 @@ def train(name, classifier, x, y):
         art_geometry.PartialIsometryTrainer(classifier, probes=1).fit(x, y, **options)
     elif name == "atrm":
         art_geometry.ATRMTrainer(classifier, eps=2.0, norm=2).fit(x, y, **options)
+    elif name == "fashion-atrm":
+        art_geometry.ATRMTrainer(classifier, eps=1.0, norm=2).fit(x, y, **options)
+    elif name == "fast-adversarial":
+        art_geometry.ATRMTrainer(classifier, eps=0.2, metric="euclidean").fit(x, y, **options)
     else:
         classifier.fit(x, y, **options)
 

@@ -17,7 +17,7 @@ from art_geometry.attacks.unit_cube import has_scalar_range
 from art_geometry.geometry import ThreatModel
 
 BLACK_BOX = ("Square", "window search", "audit: Square")
-_EVERY_PAIR = (Round(9, 100, start="random"),)
+_EVERY_PAIR = (Round(9, 100, start="random"), Round(9, 100, stride=1, reach=2))
 
 
 class Stage(NamedTuple):

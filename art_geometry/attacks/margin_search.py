@@ -25,7 +25,8 @@ class Round(NamedTuple):
     """Attack each point's best `targets` pairs for `steps`, if at most the share `within` of their margin is left.
 
     It starts from the "clean" input, a "random" point or the "best" so far, with a step that falls from `stride` radii.
-    With `any_pair`, the margin that counts is that of the point's best pair.
+    With `any_pair`, the margin that counts is that of the point's best pair. The ball starts at `reach` radii and
+    shrinks to one, and only points inside that count.
     """
 
     targets: int
@@ -34,20 +35,20 @@ class Round(NamedTuple):
     stride: float = 2.0
     start: str = "clean"
     any_pair: bool = False
+    reach: float = 1.0
 
 
 # One step on every pair is the linearization's guess, and ranks the targets far better than their logits do.
-_RANKING = (Round(9, 1, stride=1), Round(1, 12))
-GLANCE = (*_RANKING, Round(2, 12, 0.15, start="random"))
+_RANKING = (Round(9, 1, stride=1), Round(1, 8))
+GLANCE = (*_RANKING, Round(1, 24, 0.3, any_pair=True, reach=3))
+# Closing in from outside finds the pockets in which one-step training hides its errors from searches inside the ball.
 SHORT = (
     *_RANKING,
-    Round(4, 4, 0.5),
-    Round(3, 12, 0.2, start="random"),
-    Round(2, 24, 0.1, start="random"),
-    Round(9, 6, 0.08, any_pair=True),
-    Round(2, 24, 0.05, start="random"),
+    Round(3, 4, 0.4),
+    Round(1, 40, 0.75, any_pair=True, reach=3),
+    Round(2, 24, 0.3, stride=1.5, any_pair=True, reach=2),
 )
-LONG = (Round(2, 80, 0.03, start="random"), Round(1, 24, 0.02, stride=0.3, start="best"))
+LONG = (Round(1, 40, 0.03, start="random"), Round(1, 24, 0.02, stride=0.3, start="best"))
 
 
 class MarginSearch:
@@ -107,18 +108,22 @@ class MarginSearch:
         visited, outputs, sizes = [], [], []
         for step in steps:
             logits, gradient = input_gradient(self.network, x_adv, lambda _: slope)
-            visited.append(x_adv)
-            outputs.append(logits)
-            sizes.append(rows.length(gradient, torch.inf))
-            direction = (gradient / rows.per_row(sizes[-1], x)).nan_to_num(0)
+            size = rows.length(gradient, torch.inf)
+            if _reach(plan, step - 1) == 1:
+                visited.append(x_adv)
+                outputs.append(logits)
+                sizes.append(size)
+            direction = (gradient / rows.per_row(size, x)).nan_to_num(0)
             velocity = direction.add_(velocity, alpha=_MOMENTUM)
             stride = plan.stride * (1 + math.cos(math.pi * step / plan.steps)) / 2
-            x_adv = project(x_adv + threat.step(x, x_adv, velocity * threat.radius, stride))
+            x_adv = x_adv + threat.step(x, x_adv, velocity * threat.radius, stride)
+            x_adv = project(x_adv) if (reach := _reach(plan, step)) == 1 else threat.scaled(reach).project(x, x_adv)
         if steps.stop == plan.steps:
             with torch.no_grad():
                 visited.append(x_adv)
                 outputs.append(self.network(x_adv))
-        self._record(points, slots, torch.stack(visited), torch.stack(outputs), torch.stack(sizes))
+        if visited:
+            self._record(points, slots, torch.stack(visited), torch.stack(outputs), torch.stack(sizes))
         return x_adv, velocity
 
     def _record(self, points: Tensor, slots: Tensor, visited: Tensor, logits: Tensor, sizes: Tensor) -> None:
@@ -134,3 +139,8 @@ class MarginSearch:
         best = visited[step, torch.arange(len(points), device=points.device)]
         self.x_adv[points] = torch.where(rows.per_row(least < self.margin[points], best), best, self.x_adv[points])
         self.margin[points] = self.margin[points].fmin(least)
+
+
+def _reach(plan: Round, step: int) -> float:
+    """The ball's size after `step`, which falls from `plan.reach` to 1 over the first three quarters of a round."""
+    return 1 + (plan.reach - 1) * max(0.0, 1 - (step + 1) / (0.75 * plan.steps))
