@@ -15,7 +15,7 @@ from art_geometry.adapter.arrays import clip_bounds
 from art_geometry.adapter.outputs import Outputs, check_output_options
 from art_geometry.adapter.preprocessing import Preprocessing, Step
 from art_geometry.runtime.chunks import chunk_size, in_chunks
-from art_geometry.runtime.kernels import Kernels, native_layout
+from art_geometry.runtime.kernels import Kernels, MeasuredKernels, native_layout
 from art_geometry.runtime.modes import frozen, module_mode, seeded
 
 _SMOOTHING = {"RandomizedSmoothingMixin", "DeRandomizedSmoothingMixin"}
@@ -167,7 +167,7 @@ class Network:
 
     def _try_gradient(self) -> None:
         x = self.sample.clone().requires_grad_()
-        with Kernels() as kernels:
+        with MeasuredKernels() as kernels:
             logits = self.logits(x)
         self.differentiable = logits.requires_grad
         if self.differentiable:

@@ -48,7 +48,9 @@ SHORT = (
     Round(1, 40, 0.75, any_pair=True, reach=3),
     Round(2, 24, 0.3, stride=1.5, any_pair=True, reach=2),
 )
-LONG = (Round(1, 40, 0.03, start="random"), Round(1, 24, 0.02, stride=0.3, start="best"))
+_POLISH = (Round(1, 40, 0.03, start="random"), Round(1, 16, 0.02, stride=0.3, start="best"))
+LONG = (Round(4, 24, 0.5, start="random", any_pair=True), *_POLISH)
+SECOND_LOOK = (_RANKING[0], Round(4, 24, start="random"), *_POLISH)
 
 
 class MarginSearch:

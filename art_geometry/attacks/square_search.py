@@ -16,6 +16,7 @@ from art_geometry.geometry.simplex import margin
 
 _FIRST_AREA, _LAST_AREA = 0.3, 0.005
 _STEPS_PER_CHECK = 25
+_BUSY_ROWS, _MOST_TRIES = 32, 4
 
 
 @torch.no_grad()
@@ -25,31 +26,33 @@ def square_search(
     """`steps` queries for each row that has not flipped."""
     layout = ImageLayout(x.shape[1:])
     clean = margin(network(x), labels).abs().clamp_min(torch.finfo(x.dtype).tiny)
+    warm = start is not None
     if start is None:
         stripes = _signs((len(x), layout.channels, 1, layout.sides[1]), x).expand(-1, -1, layout.sides[0], -1)
         start = x + threat.radius * rows.unit(layout.from_image(stripes) * (threat.radius > 0), threat.norm)
     x_adv = threat.project(x, start)
     best = margin(network(x_adv), labels)
     failed = best.isnan()
+    # Few rows leave the model idle, and from a good start few tries succeed, so several can be made side by side.
+    tries = min(_MOST_TRIES, max(1, _BUSY_ROWS // len(x))) if warm else 1
+    steps = -(-steps // tries)
     for first in range(0, steps, _STEPS_PER_CHECK):
         standing = (~(best < 0)).nonzero()[:, 0]
         if not len(standing):
             break
-        origin, point, score, own_labels, own = (
-            x[standing],
-            x_adv[standing],
-            best[standing],
-            labels[standing],
-            threat[standing],
-        )
-        area = _FIRST_AREA * (_LAST_AREA / _FIRST_AREA) ** ((first / steps) ** 0.5)
+        copies, point, score = standing.repeat(tries), x_adv[standing], best[standing]
+        origin, own_labels, own = x[copies], labels[copies], threat[copies]
         total, project = torch.zeros_like(score), own.projector(origin)
-        for _ in range(min(_STEPS_PER_CHECK, steps - first)):
-            candidate = project(point + _push(own, layout.from_image(_windows(origin, layout, area))))
-            value = margin(network(candidate), own_labels)
+        positions = torch.arange(len(standing), device=x.device)
+        for step in range(first, min(first + _STEPS_PER_CHECK, steps)):
+            area = _FIRST_AREA * (_LAST_AREA / _FIRST_AREA) ** ((step / steps) ** 0.5)
+            push = _push(own, layout.from_image(_windows(origin, layout, area)))
+            candidates = project(torch.cat([point] * tries) + push)
+            value, winner = margin(network(candidates), own_labels).view(tries, -1).min(0)
             total += value
             # Taking ties lets the search drift across a plateau.
-            point, score = torch.where(rows.per_row(value <= score, point), candidate, point), score.fmin(value)
+            point = torch.where(rows.per_row(value <= score, point), candidates[winner * len(point) + positions], point)
+            score = score.fmin(value)
         x_adv[standing], best[standing] = point, score
         failed[standing] |= total.isnan()
     return Found(x_adv, best / clean, failed)

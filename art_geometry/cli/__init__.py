@@ -15,6 +15,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         from art_geometry.cli import commands  # only now, so that --help does not wait for torch
 
         return commands.run(args)
+    except BrokenPipeError:  # the reader, such as `head`, has all it wants
+        return 141
     except (ValueError, TypeError, OSError, ImportError, MemoryError, FloatingPointError) as error:
         print(traceback.format_exc() if args.traceback else f"art-geometry: error: {error}", file=sys.stderr)
     except KeyboardInterrupt:

@@ -36,8 +36,12 @@ class Audit:
     escalated: str = ""
 
 
-def audit(ledger: Ledger) -> Audit:
-    result = _audit_survivors(ledger)
+def audit(ledger: Ledger, surprises: int) -> Audit:
+    """`surprises` counts the points that the gradient search first left far from a flip, and then broke."""
+    if surprises > max(3, _MOST_BROKEN * len(ledger.standing)):
+        result = Audit(0, 0, f"restarts broke {surprises} points that seemed safe")
+    else:
+        result = _audit_survivors(ledger)
     if result.escalated:
         ledger.run(_square(ledger, _ESCALATED_QUERIES))
         for stage in full_ensemble(ledger.setting.network, ledger.threat, ledger.setting.seed):
@@ -46,20 +50,21 @@ def audit(ledger: Ledger) -> Audit:
 
 
 def _audit_survivors(ledger: Ledger) -> Audit:
-    n, survivors, by_gradients = len(ledger.standing), ledger.open_points(), ledger.margin.copy()
-    if flat := np.count_nonzero(ledger.flat[survivors]):
+    n, ranked, by_gradients = len(ledger.standing), ledger.nearest_first(), ledger.margin.copy()
+    if flat := np.count_nonzero(ledger.flat[ranked]):
         return Audit(0, 0, f"{flat} survivors have no gradient")
-    ranked = survivors[np.argsort(by_gradients[survivors], kind="stable")]
     nearest, rest = np.split(ranked, [max(_LEAST_NEAREST, math.ceil(_NEAREST_SHARE * len(ranked)))])
     drawn = np.random.default_rng(ledger.setting.seed).permutation(rest)
     audited = np.concatenate([nearest, drawn[: max(_LEAST_RANDOM, math.ceil(_RANDOM_SHARE * len(ranked)))]])
-    fallen = _attack(ledger, audited, _FIRST_QUERIES, nearest[: math.ceil(_NEAREST_SHARE * len(ranked))])
+    # Along a curve, APGD audits only the largest radius that has survivors.
+    for_apgd = nearest[: 0 if ledger.settled.any() else math.ceil(_NEAREST_SHARE * len(ranked))]
+    fallen = _attack(ledger, audited, _FIRST_QUERIES, for_apgd)
     while True:
         broken = audited[~ledger.standing[audited]]
         # A flip proves at least the margin that was left. The search's luck beyond the boundary proves nothing.
         gain = np.max(by_gradients[audited] - ledger.margin[audited].clip(0) * ledger.standing[audited], initial=0)
         in_doubt = ranked[by_gradients[ranked] <= 1.5 * gain]
-        if len(broken) > max(2, _MOST_BROKEN * n):
+        if len(broken) > max(4, _MOST_BROKEN * n):
             return Audit(len(audited), len(broken), "the audit kept breaking points")
         if len(in_doubt) > max(2, _MOST_IN_DOUBT * n) or gain > 0.15:
             return Audit(len(audited), len(broken), f"the audit gained {gain:.0%} of a margin over the gradients")

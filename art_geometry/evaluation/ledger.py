@@ -60,6 +60,11 @@ class Ledger:
     def open_points(self) -> np.ndarray:
         return np.flatnonzero(self.standing & ~self.settled)
 
+    def nearest_first(self) -> np.ndarray:
+        """The open points, by the share of their margin that is left."""
+        points = self.open_points()
+        return points[np.argsort(self.margin[points], kind="stable")]
+
     def run(self, stage: Stage, points: np.ndarray | None = None, *, batch_size: int | None = None) -> np.ndarray:
         """Attacks `points` (by default all open ones) and returns those that fell."""
         setting = self.setting

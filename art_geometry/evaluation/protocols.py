@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+import numpy as np
 from art.attacks import EvasionAttack
 from torch import Tensor
 
@@ -14,7 +16,7 @@ from art_geometry.attacks import autoattack, foreign
 from art_geometry.attacks.atrm_search import ATRMOptions, ATRMSearch
 from art_geometry.attacks.base import Found
 from art_geometry.attacks.ensemble import Stage, full_ensemble, margin_stage
-from art_geometry.attacks.margin_search import GLANCE, LONG, SHORT
+from art_geometry.attacks.margin_search import GLANCE, SECOND_LOOK, SHORT
 from art_geometry.attacks.unit_cube import has_scalar_range
 from art_geometry.evaluation.audit import Audit, audit
 from art_geometry.evaluation.ledger import Ledger
@@ -23,6 +25,7 @@ from art_geometry.runtime.modes import frozen
 
 PROTOCOLS = ("standard", "fast", "transfer")
 _TRANSFER_STEPS = 40
+_SECOND_LOOK_SHARE, _SURPRISING_MARGIN = 0.4, 0.1
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,7 @@ class Plan:
         if self.surrogate is not None:
             ledger.run(Stage("transfer", partial(_transfer, self.surrogate)))
         if self.protocol == "fast" and not judge.randomized:
-            ledger.run(margin_stage(network, "margin", SHORT + LONG), batch_size=4 * setting.batch_size)
-            findings = audit(ledger)
+            findings = audit(ledger, surprises=_search_by_gradients(ledger))
         elif self.protocol != "transfer":
             if glance_first and not judge.randomized:
                 ledger.run(margin_stage(network, "margin", GLANCE))
@@ -69,6 +71,18 @@ class Plan:
             return "AutoAttack, randomized version"
         adapted = network.nb_classes < 4 or not has_scalar_range(ledger.threat)
         return "standard AutoAttack" + " with a margin search" * (adapted or "margin" in ledger.stages)
+
+
+def _search_by_gradients(ledger: Ledger) -> int:
+    """Returns how many points fell to a restart although they seemed far from it."""
+    network, size = ledger.setting.network, 4 * ledger.setting.batch_size
+    ledger.run(margin_stage(network, "margin", SHORT), batch_size=size)
+    ranked, before = ledger.nearest_first(), ledger.margin.copy()
+    restarts = margin_stage(network, "margin (long)", SECOND_LOOK)
+    fallen = ledger.run(restarts, ranked[: math.ceil(_SECOND_LOOK_SHARE * len(ranked))], batch_size=size)
+    if np.count_nonzero(before[fallen] > _SURPRISING_MARGIN) > 1:  # nearness is a poor guide on this model
+        fallen = np.concatenate([fallen, ledger.run(restarts, batch_size=size)])
+    return int(np.count_nonzero(before[fallen] > _SURPRISING_MARGIN))
 
 
 def _transfer(surrogate: Network, x: Tensor, labels: Tensor, threat: ThreatModel) -> Found:

@@ -134,9 +134,10 @@ class Report:
             f"{len(self.labels)} points, {self._threat()}{share}, {self.seconds:.1f} s",
             f"Protocol: {self.protocol}",
         ]
-        if self.audit is not None:
-            widened = f" It widened to the full ensemble: {self.audit['escalated']}." if self.audit["escalated"] else ""
-            facts.append(f"Audit: broke {self.audit['broken']} of {self.audit['audited']} survivors.{widened}")
+        if self.audit and self.audit["audited"]:
+            facts.append(f"Audit: broke {self.audit['broken']} of {self.audit['audited']} survivors.")
+        if self.audit and self.audit["escalated"]:
+            facts.append(f"Widened to the full ensemble, because {self.audit['escalated']}.")
         return facts
 
     def _tables(self) -> list[Table]:

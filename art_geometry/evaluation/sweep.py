@@ -46,4 +46,4 @@ def _shrunk_examples(ledger: Ledger, larger: Ledger) -> Stage:
     def search(x: Tensor, labels: Tensor, threat: ThreatModel) -> Found:
         return Found(ledger.setting.network.tensor(larger.x_adv[ledger.attacking]))
 
-    return Stage("from a larger radius", search)
+    return Stage("shrunk example", search)

@@ -17,7 +17,7 @@ from art_geometry.runtime import derivatives, products
 from art_geometry.runtime.batchnorm import RowwiseBatchNorm
 
 # Below this many values a layer is quicker than the Python that would replace it.
-_WORTH_REPLACING = 2**15
+_WORTH_REPLACING, _WORTH_CHANNELS_LAST = 2**15, 2**17
 # Layers this narrow read the input or write the logits, where bfloat16 would round small perturbations away.
 _THIN_CHANNELS, _THIN_FEATURES = 4, 32
 
@@ -47,16 +47,10 @@ def native_layout() -> Iterator[None]:
 
 
 class Kernels(TorchFunctionMode):
-    """Runs a forward pass that is quick to differentiate once.
-
-    Attributes:
-        activation_bytes: The size of all results so far, as a measure of the pass's memory.
-        least_rows: The batch size from which the pass's layers gain more from this than it costs.
-    """
+    """Runs a forward pass that is quick to differentiate once."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.activation_bytes, self.least_rows = 0, math.inf
         self.replacements: dict[Any, Callable[..., Any]] = {
             torch.conv2d: self._conv2d,
             F.linear: _linear,
@@ -67,16 +61,7 @@ class Kernels(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         replaced = func in self.replacements and not _will_be_recomputed()
-        result = (self.replacements[func] if replaced else func)(*args, **(kwargs or {}))
-        if func is torch.conv2d or func in _RECURRENT:
-            self.least_rows = 0
-        elif func is F.linear and len(args) > 1:
-            per_row = args[0].numel() // max(1, len(args[0])) * len(args[1])
-            self.least_rows = min(self.least_rows, products.LEAST_MULTIPLICATIONS / max(1, per_row))
-        output = result[0] if type(result) is tuple and result else result
-        if type(output) is Tensor and output.layout is torch.strided:
-            self.activation_bytes += output.nbytes
-        return result
+        return (self.replacements[func] if replaced else func)(*args, **(kwargs or {}))
 
     def _conv2d(
         self,
@@ -107,7 +92,35 @@ class Kernels(TorchFunctionMode):
         return x.shape[1] == 1 and x.device.type == "cpu" and not isinstance(padding, str)
 
 
-class SecondOrderKernels(Kernels):
+class MeasuredKernels(Kernels):
+    """Also takes the measure of the pass.
+
+    Attributes:
+        activation_bytes: The size of all results so far.
+        least_rows: The batch size from which the replacements gain more than their Python costs.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.activation_bytes, self.least_rows = 0, math.inf
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_function__(func, types, args, kwargs)
+        output = result[0] if type(result) is tuple and result else result
+        if type(output) is Tensor and output.layout is torch.strided:
+            self.activation_bytes += output.nbytes
+            rows_per_value = (len(output) if output.ndim else 1) / max(1, output.numel())
+            if func in _RECURRENT:
+                self.least_rows = 0
+            elif func is torch.conv2d and output.is_cpu:
+                self.least_rows = min(self.least_rows, _WORTH_CHANNELS_LAST * rows_per_value)
+            elif func is F.linear and len(args) > 1 and output.is_cpu:
+                per_value = args[1].shape[-1]
+                self.least_rows = min(self.least_rows, products.LEAST_MULTIPLICATIONS * rows_per_value / per_value)
+        return result
+
+
+class SecondOrderKernels(MeasuredKernels):
     """Runs a forward pass whose input gradient is per row, and quick to differentiate again."""
 
     def __init__(self, batchnorm: RowwiseBatchNorm) -> None:

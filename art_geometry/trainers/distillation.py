@@ -21,7 +21,7 @@ from art_geometry.trainers.objective import Batch, Objective, Terms
 class DistillationTrainer(Trainer):
     """Trains a teacher at `temperature`, and the classifier on the teacher's soft labels at the same temperature.
 
-    Prediction is at temperature 1. This masks gradients and adds no robustness; it is here for comparison. The other
+    Prediction is at temperature 1. It hides the cross-entropy's gradient, and is here for comparison. The other
     arguments are as in `Trainer`. A checkpoint gets a second file for the teacher, with ".teacher" added to its name.
 
     Attributes:
