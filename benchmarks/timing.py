@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.common import DEVICE
 
-_TARGET_SECONDS = 0.5
+_TARGET_SECONDS = 0.3
 
 
 def seconds(call):
@@ -40,14 +40,16 @@ def with_peak_mib(call):
     return call(), round(resident_mib("VmHWM") - before)
 
 
-def race(contenders, rounds, *, scalable=True):
+def race(contenders, rounds, *, scalable=True, least_repeats=4):
     """Each contender takes a number of repeats (steps, say) and returns what it achieved. Times are per repeat."""
     results, repeats = {}, dict.fromkeys(contenders, 1)
     for name, call in contenders.items():
         (elapsed, achieved), peak = with_peak_mib(lambda call=call: seconds(lambda: call(1)))
         results[name] = {"ms": [] if scalable else [round(1e3 * elapsed, 2)], "peak_mib": peak, "achieved": achieved}
-        if scalable and elapsed < 2 * _TARGET_SECONDS:
-            repeats[name] = int(np.clip(4 * _TARGET_SECONDS / seconds(lambda call=call: call(4))[0], 4, 400))
+        if scalable and elapsed < 2:
+            repeats[name] = int(
+                np.clip(4 * _TARGET_SECONDS / seconds(lambda call=call: call(4))[0], least_repeats, 400)
+            )
     for _ in range(rounds if scalable else rounds - 1):
         for name, call in contenders.items():
             elapsed = seconds(lambda call=call, name=name: call(repeats[name]))[0]

@@ -4,10 +4,9 @@ import inspect
 import re
 from pathlib import Path
 
-from docs.result_tables import TABLES
-
 import art_geometry
 from art_geometry import geometry
+from docs.result_tables import TABLES
 
 FOLDER = Path(__file__).parent
 

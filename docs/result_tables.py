@@ -83,7 +83,7 @@ def speed(task, pairs, shown):
     """Ratios for `pairs` of (ours, peer); time, memory and achievement for the contenders in `shown`."""
     rows = []
     for name, results in stored("speed-cpu").items():
-        if name.startswith(f"{task} "):
+        if name.startswith(f"{task} ") and any(ratio(results, *pair) for pair in pairs):
             cells = [results.get(key) for key in shown]
             details = [
                 " / ".join(form(cell) if cell else "-" for cell in cells)
@@ -101,7 +101,7 @@ def speed(task, pairs, shown):
         "Peak MiB",
         "Achieved",
     ]
-    width = len(header) - {"fit": 1, "cli": 2}.get(task, 0)
+    width = len(header) - (task == "fit")
     return Table(header[:width], [row[:width] for row in rows]).markdown()
 
 
@@ -146,8 +146,5 @@ TABLES = {
         ["standard", "fast", "pyautoattack"],
     ),
     "profile": partial(speed, "profile", [("ours", "loop"), ("ours", "jacrev")], ["ours", "loop"]),
-    "cli": partial(
-        speed, "cli", [("standard", "pyautoattack"), ("fast", "pyautoattack")], ["help", "standard", "fast"]
-    ),
     "scaling": scaling,
-} | {name: partial(paper, name) for name in ("iso-table1", "iso-figure3", "atrm-table1")}
+} | {name: partial(paper, name) for name in ("iso-table1", "atrm-table1")}

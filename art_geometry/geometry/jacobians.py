@@ -13,6 +13,7 @@ from art_geometry.runtime.chunks import chunk_size, in_chunks, items_in_memory, 
 from art_geometry.runtime.kernels import SecondOrderKernels
 
 Model = Callable[[Tensor], Tensor]
+_LEAST_VECTORIZED = 16
 
 
 class Linearization:
@@ -69,8 +70,18 @@ class Linearization:
                     pass  # a backward pass that leaves torch, or reads its values, cannot be vectorized
             return torch.stack([self.pull(v, graph=graph) for v in part.unbind(1)], 1)
 
-        size = chunk_size(self.x.device, self.activation_bytes)
-        return torch.cat(list(in_chunks(pull_chunk, cotangents.shape[1], size)), 1)
+        # On the CPU vmap saves only Python's overhead, and its copies cost more than that once the passes are large.
+        large = self.x.is_cpu and chunk_size(self.x.device, self.activation_bytes) < _LEAST_VECTORIZED
+        size = 1 if large else chunk_size(self.x.device, self.activation_bytes)
+        parts = in_chunks(pull_chunk, cotangents.shape[1], size)
+        if graph:
+            return torch.cat(list(parts), 1)
+        # Holding a thousand parts between the passes' activations would fragment the heap.
+        result, done = self.x.new_empty(*cotangents.shape[:2], *self.x.shape[1:]), 0
+        for part in parts:
+            result[:, done : done + part.shape[1]] = part
+            done += part.shape[1]
+        return result
 
     def pull_and_push(self, cotangent: Tensor, weights: Tensor | float) -> tuple[Tensor, Tensor]:
         """``u = J^T v``, differentiable, and ``J (weights * u)``, not."""

@@ -12,7 +12,7 @@ Result = TypeVar("Result")
 
 # Activations beyond this leave the CPU's cache.
 _CPU_BYTES = 40 * 2**20
-_CPU_HELD_BYTES = 2**29
+_CPU_HELD_BYTES = 2**30
 
 
 def free_bytes(device: torch.device) -> int:
