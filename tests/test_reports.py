@@ -75,7 +75,8 @@ def test_damaged_and_newer_files_are_named(tmp_path):
     path = tmp_path / "report.json"
     curve().reports[0].save(path)
     text = path.read_text()
-    for content, message in ((text[:-9], "damaged"), (json.dumps(json.loads(text) | {"version": 2}), "upgrade")):
+    newer, edited = json.dumps(json.loads(text) | {"version": 2}), text.replace('"robust"', '"Robust"')
+    for content, message in ((text[:-9], "damaged"), (newer, "upgrade"), (edited, "not an outcome")):
         path.write_text(content)
         with pytest.raises(ValueError, match=message):
             ag.Report.load(path)

@@ -120,6 +120,8 @@ class Report:
             key: np.array(values[key], np.int64) for key in ("labels", "predicted", "gallery", "gallery_predictions")
         }
         values |= {key: np.array(values[key], str) for key in ("outcome", "broken_by")}
+        if unknown := set(content["outcome"]) - {"robust", "broken", "misclassified", "inconclusive"}:
+            raise ValueError(f"The report is damaged: {unknown.pop()!r} is not an outcome.")
         return cls(**values)
 
     def _threat(self) -> str:
