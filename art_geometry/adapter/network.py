@@ -19,6 +19,7 @@ from art_geometry.runtime.kernels import Kernels, MeasuredKernels, native_layout
 from art_geometry.runtime.modes import frozen, module_mode, seeded
 
 _SMOOTHING = {"RandomizedSmoothingMixin", "DeRandomizedSmoothingMixin"}
+_TF32_ROUNDING = 2**-8  # by default, a GPU's float32 convolutions keep only 10 bits of each factor
 
 
 def check_classifier(classifier: Any, name: str = "classifier") -> None:
@@ -37,6 +38,7 @@ class Network:
 
     Attributes:
         passes: Rows sent through the model so far, as "forward" only or with a "gradient".
+        rounding: How far two runs of one input can differ, as a share of the largest logit.
         unit: The size of the input's range, per feature: `clip_values`, or else the standardization.
     """
 
@@ -58,6 +60,8 @@ class Network:
         if self.dtype not in (torch.float32, torch.float64):
             raise TypeError(f"The model's weights are {self.dtype}. Call model.float(), and pass mixed_precision=True.")
         self.numpy_dtype = np.dtype(np.float64 if self.dtype == torch.float64 else np.float32)
+        may_use_tf32 = self.device.type == "cuda" and self.dtype == torch.float32
+        self.rounding = _TF32_ROUNDING if may_use_tf32 else 64 * torch.finfo(self.dtype).eps
         self.passes = {"forward": 0, "gradient": 0}
         self._takes_channels_last = True
         with frozen(self.model):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,10 @@ from art.summary_writer import SummaryWriter
 from torch import Tensor
 
 from art_geometry.adapter.network import Network
-from art_geometry.attacks.atrm_search import ATRMOptions, ATRMSearch
+from art_geometry.attacks.atrm_search import ATRMOptions, ATRMSearch, Observer
 from art_geometry.attacks.base import Attack, BatchSearch, Found
 from art_geometry.geometry import ThreatModel
+from art_geometry.runtime.replay import Replay
 
 
 class ATRMAttack(Attack):
@@ -41,6 +43,7 @@ class ATRMAttack(Attack):
         outputs: "logits", "log_probabilities" or "probabilities", where "auto" mistakes what the model returns.
         threshold: The probability of class 1 above which a binary model predicts it. None is 0.5.
         mixed_precision: Search in bfloat16.
+        cuda_graphs: As in `Trainer.fit`. It pays from about the fifth batch of a call.
         summary_writer: As in ART. It receives each step's ascent direction as the gradient.
         verbose: Show a progress bar.
     """
@@ -48,9 +51,10 @@ class ATRMAttack(Attack):
     attack_params = [  # noqa: RUF012
         *Attack.attack_params,
         *("eps_step", "max_iter", "num_random_init", "metric", "sigma", "decay", "damping", "lanczos_steps"),
-        *("mixed_precision", "summary_writer"),
+        *("mixed_precision", "cuda_graphs", "summary_writer"),
     ]
     _can_target = True
+    cuda_graphs: bool
 
     def __init__(
         self,
@@ -72,6 +76,7 @@ class ATRMAttack(Attack):
         outputs: str = "auto",
         threshold: float | None = None,
         mixed_precision: bool = False,
+        cuda_graphs: bool = False,
         summary_writer: str | bool | SummaryWriter = False,
         verbose: bool = True,
         **unknown: Any,
@@ -91,6 +96,11 @@ class ATRMAttack(Attack):
         options.check_network(network)
         step = options.step_in_radii(network, x.shape, self.eps)
 
+        def run(batch: Tensor, labels: Tensor, radius: Tensor, step: Tensor, observer: Observer | None = None) -> Found:
+            return ATRMSearch(network, options, batch, labels, replace(threat, radius=radius), step).run(observer)
+
+        unobserved = Replay(run, network.device) if self.cuda_graphs and network.device.type == "cuda" else run
+
         def search(batch: Tensor, labels: Tensor, rows: slice) -> Found:
             def observe(iteration: int, x_adv: Tensor, direction: Tensor) -> None:
                 writer.update(
@@ -103,7 +113,7 @@ class ATRMAttack(Attack):
                     targeted=self.targeted,
                 )
 
-            own_step = step if len(step) == 1 else step[rows]
-            return ATRMSearch(network, options, batch, labels, threat[rows], own_step).run(writer and observe)
+            inputs = batch, labels, threat[rows].radius, step if len(step) == 1 else step[rows]
+            return unobserved(*inputs) if writer is None else run(*inputs, observe)
 
         return search

@@ -68,7 +68,7 @@ class MarginSearch:
         rivals, self.targets = without_class(logits, labels).topk(min(MOST_TARGETS, logits.shape[1] - 1))
         # Margins count from each point's clean one. A flip must clear rounding, or predict might not confirm it.
         self.clean = (logit_of(logits, labels) - rivals[:, 0]).abs().clamp_min(torch.finfo(logits.dtype).tiny)
-        rounding = 64 * torch.finfo(logits.dtype).eps * logits.nan_to_num(0, 0, 0).abs().amax(1) / self.clean
+        rounding = network.rounding * logits.nan_to_num(0, 0, 0).abs().amax(1) / self.clean
         self.floor = -rounding if stop_at_flip else torch.full_like(rounding, -torch.inf)
         self.pair_margin = (logit_of(logits, labels)[:, None] - rivals) / self.clean[:, None]
         self.margin, self.x_adv = self.pair_margin[:, 0].clone(), x.clone()

@@ -48,12 +48,12 @@ class Judge:
     def _votes(self, x: np.ndarray) -> np.ndarray:
         return np.stack([self._network.predict(x) for _ in range(DRAWS if self.randomized else 1)])
 
-    @staticmethod
-    def _require_agreement(logits: np.ndarray, predicted: np.ndarray) -> None:
+    def _require_agreement(self, logits: np.ndarray, predicted: np.ndarray) -> None:
         with np.errstate(invalid="ignore"):
+            tolerance = max(1e-3, self._network.rounding) * np.abs(logits).max(1)
             shortfall = logits.max(1) - logits[np.arange(len(logits)), predicted]
             # Saturated probabilities tie in predict, where the logits behind them do not.
-            disagree = (predicted >= 0) & (shortfall > 1e-3 * np.abs(logits).max(1)) & (logits.max(1) - shortfall < 15)
+            disagree = (predicted >= 0) & (shortfall > tolerance) & (logits.max(1) - shortfall < 15)
         if disagree.any():
             raise ValueError(
                 "classifier.predict decides otherwise than its model, so attacks on the model would say nothing about "

@@ -71,9 +71,8 @@ class Linearization:
             return torch.stack([self.pull(v, graph=graph) for v in part.unbind(1)], 1)
 
         # On the CPU vmap saves only Python's overhead, and its copies cost more than that once the passes are large.
-        large = self.x.is_cpu and chunk_size(self.x.device, self.activation_bytes) < _LEAST_VECTORIZED
-        size = 1 if large else chunk_size(self.x.device, self.activation_bytes)
-        parts = in_chunks(pull_chunk, cotangents.shape[1], size)
+        size = chunk_size(self.x.device, self.activation_bytes)
+        parts = in_chunks(pull_chunk, cotangents.shape[1], 1 if self.x.is_cpu and size < _LEAST_VECTORIZED else size)
         if graph:
             return torch.cat(list(parts), 1)
         # Holding a thousand parts between the passes' activations would fragment the heap.

@@ -17,7 +17,8 @@ _CPU_HELD_BYTES = 2**30
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        statistics = torch.cuda.memory_stats_as_nested_dict(device)  # memory_allocated flattens these at each call
+        cached = statistics["reserved_bytes"]["all"]["current"] - statistics["allocated_bytes"]["all"]["current"]
         return torch.cuda.mem_get_info(device)[0] + cached
     return int(psutil.virtual_memory().available)
 

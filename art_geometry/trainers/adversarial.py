@@ -36,13 +36,13 @@ class ATRMExamples:
     def __call__(self, batch: Batch) -> Batch:
         chosen = batch.share(self.ratio)
         x, labels = batch.x[chosen], class_indices(batch.labels)[chosen]
-        growth = min(1.0, batch.epochs / self.ramp) if self.ramp else 1.0
+        growth = batch.growth(self.ramp)
         threat = replace(self.threat, radius=batch.own(self.threat.radius) * growth)[chosen]
         step = batch.own(self.step)
         step = step if len(step) == 1 else step[chosen]
         options = self.options
         if options.sigma is not None:
-            options = replace(options, sigma=options.sigma * growth)
+            options = replace(options, sigma=options.sigma * float(growth))
         with module_mode(self.network.model, training=False):
             if self.noisy_start and options.max_iter == 1 and options.num_random_init == 0 and options.sigma is None:
                 return batch.with_inputs(chosen, self._noisy_step(x, labels, threat, step))
@@ -89,8 +89,7 @@ class ForeignExamples:
         if not x_adv.isfinite().all():
             raise FloatingPointError("attack returned non-finite examples. The model keeps its last good weights.")
         # Shortening the perturbation ramps any attack, whatever its parameters are called.
-        growth = min(1.0, batch.epochs / self._ramp) if self._ramp else 1.0
-        return batch.with_inputs(chosen, x.lerp(x_adv, growth))
+        return batch.with_inputs(chosen, x.lerp(x_adv, batch.growth(self._ramp)))
 
 
 def examples_from(

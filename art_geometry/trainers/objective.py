@@ -23,7 +23,13 @@ class Batch:
     x: Tensor
     labels: Tensor
     index: Tensor | None
-    epochs: float
+    epochs: float | Tensor
+
+    def growth(self, ramp: float) -> float | Tensor:
+        """A factor that rises from 0 to 1 over `ramp` epochs."""
+        if not ramp:
+            return 1.0
+        return (self.epochs / ramp).clamp_max(1) if isinstance(self.epochs, Tensor) else min(1.0, self.epochs / ramp)
 
     def with_inputs(self, rows: Tensor | slice, x: Tensor) -> Batch:
         inputs = self.x.clone()
