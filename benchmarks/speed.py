@@ -129,8 +129,12 @@ def generate(name, size):
         "Foolbox": batches(peers.foolbox_pgd),
         "plain PyTorch": batches(peers.plain_pgd),
     }
-    broken = {key: int((classifier.predict(attack()).argmax(1) != y).sum()) for key, attack in attacks.items()}
-    return {key: lambda _, key=key: (attacks[key](), f"{broken[key]}/{len(y)}")[1] for key in attacks}
+    return {key: partial(_scored, attack, classifier, y) for key, attack in attacks.items()}
+
+
+def _scored(attack, classifier, y, _):
+    x_adv = attack()
+    return lambda: f"{(classifier.predict(x_adv).argmax(1) != y).sum()}/{len(y)}"
 
 
 def profile(name, size):

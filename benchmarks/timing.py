@@ -41,10 +41,12 @@ def with_peak_mib(call):
 
 
 def race(contenders, rounds, *, scalable=True, least_repeats=4):
-    """Each contender takes a number of repeats (steps, say) and returns what it achieved. Times are per repeat."""
+    """Each contender takes a number of repeats (steps, say) and returns what it achieved, or a function that finds
+    that out off the clock. Times are per repeat."""
     results, repeats = {}, dict.fromkeys(contenders, 1)
     for name, call in contenders.items():
         (elapsed, achieved), peak = with_peak_mib(lambda call=call: seconds(lambda: call(1)))
+        achieved = achieved() if callable(achieved) else achieved
         results[name] = {"ms": [] if scalable else [round(1e3 * elapsed, 2)], "peak_mib": peak, "achieved": achieved}
         if scalable and elapsed < 2:
             repeats[name] = int(

@@ -31,7 +31,7 @@ def image_net(*layers):
 NETWORKS = {
     "lenet": (
         1,
-        lambda: image_net(nn.Conv2d(1, 16, 3), nn.ReLU(), nn.Conv2d(16, 32, 3), nn.ReLU(True), nn.MaxPool2d(2)),
+        lambda: image_net(nn.Conv2d(1, 16, 3), nn.ReLU(), nn.Conv2d(16, 32, 3), nn.ReLU(), nn.MaxPool2d(2)),
     ),
     "strided": (1, lambda: image_net(nn.Conv2d(1, 8, (4, 3), (3, 2), (1, 2), 2), nn.GELU(), nn.Conv2d(8, 8, 4, 3, 1))),
     "grouped": (
@@ -42,7 +42,7 @@ NETWORKS = {
         3,
         lambda: image_net(nn.Conv2d(3, 4, 3, padding="same"), nn.Conv2d(4, 4, 3, 1, 1, padding_mode="reflect")),
     ),
-    "batchnorm": (3, lambda: image_net(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(True)).eval()),
+    "batchnorm": (3, lambda: image_net(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(True), nn.MaxPool2d(2)).eval()),
 }
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -14,7 +14,9 @@ from torch import Tensor
 from art_geometry.adapter.arrays import clip_bounds
 from art_geometry.adapter.outputs import Outputs, check_output_options
 from art_geometry.adapter.preprocessing import Preprocessing, Step
+from art_geometry.runtime.chain import Chain
 from art_geometry.runtime.chunks import chunk_size, in_chunks
+from art_geometry.runtime.constants import once
 from art_geometry.runtime.kernels import Kernels, MeasuredKernels, native_layout
 from art_geometry.runtime.modes import frozen, module_mode, seeded
 
@@ -83,6 +85,7 @@ class Network:
             except RuntimeError:
                 self._takes_channels_last = False
                 self._try_gradient()
+        self._is_bare = self.preprocessing.is_idle and self.outputs == Outputs("logits", self.nb_classes)
         self._rows_per_pass = chunk_size(self.device, self.row_bytes, sum(tensor.nbytes for tensor in stored))
         self.mixed_precision = mixed_precision and self.dtype == torch.float32
 
@@ -105,14 +108,23 @@ class Network:
 
     def __call__(self, x: Tensor) -> Tensor:
         """`logits` with the fastest kernels, in chunks that suit the device."""
-        total = x.shape[0]
-
-        def run(rows: slice) -> Tensor:
-            part = x if rows.stop - rows.start == total else x[rows]
-            return self._logits(part, self.preprocessing.for_prediction, fast=True)
-
-        parts = list(in_chunks(run, total, self.rows_per_pass()))
+        if len(x) <= self.rows_per_pass() and x.is_cpu:
+            return self._fast_logits(x)
+        parts = list(in_chunks(lambda rows: self._fast_logits(x[rows]), len(x), self.rows_per_pass()))
         return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def gradient(self, x: Tensor, slope: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        """The logits at `x`, and the input gradient of a loss whose gradient in the logits is `slope(logits)`."""
+        if self._is_bare and len(x) <= self.rows_per_pass() and (chain := self._chain()):
+            self.passes["gradient"] += len(x)
+            with torch.no_grad():
+                values, pull = chain.with_pullback(x)
+                return values, pull(slope(values))
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            logits = self(x)
+        values = logits.detach()
+        return values, torch.autograd.grad(logits, x, slope(values))[0] if self.differentiable else torch.zeros_like(x)
 
     def rows_per_pass(self) -> int:
         return self._rows_per_pass * (1 + self.mixed_precision)
@@ -151,10 +163,23 @@ class Network:
         with seeded(0):
             return [settings, repr(self.outputs), self.predict(x)]
 
+    def _fast_logits(self, x: Tensor) -> Tensor:
+        if (chain := self._chain()) is None:
+            return self._logits(x, self.preprocessing.for_prediction, fast=True)
+        self._count(x)
+        return chain(x) if self._is_bare else self.outputs.logits(lambda: chain(self.preprocessing.for_prediction(x)))
+
+    def _chain(self) -> Chain | None:
+        if self.mixed_precision or self.preprocessing.has_defences or type(self.classifier) is not PyTorchClassifier:
+            return None
+        return once(self, lambda: Chain.of(self.classifier.model, self.sample.ndim))
+
+    def _count(self, x: Tensor) -> None:
+        self.passes["gradient" if x.requires_grad and torch.is_grad_enabled() else "forward"] += x.shape[0]
+
     def _logits(self, x: Tensor, preprocess: Step, *, fast: bool = False) -> Tensor:
-        rows = x.shape[0]
-        self.passes["gradient" if x.requires_grad and torch.is_grad_enabled() else "forward"] += rows
-        inputs = preprocess(x)
+        self._count(x)
+        rows, inputs = x.shape[0], preprocess(x)
         fast = fast and (self.mixed_precision or rows >= self._least_fast_rows)
         logits = self.outputs.logits(lambda: self._run(inputs, fast=fast))
         copies, left_over = divmod(logits.shape[0], rows)

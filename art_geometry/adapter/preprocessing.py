@@ -35,6 +35,7 @@ class Preprocessing:
         augmenting = max((i + 1 for i, operation in enumerate(fitting) if not operation.apply_predict), default=0)
         self._augmenting, self._training = fitting[:augmenting], fitting[augmenting:]
         self.has_defences = any(not isinstance(operation, _STANDARDISATION) for operation in operations)
+        self.is_idle = all(map(_is_identity, operations))
 
     @cached_property
     def for_prediction(self) -> Step:

@@ -16,7 +16,7 @@ from art_geometry.adapter.capabilities import require_gradient, require_second_d
 from art_geometry.adapter.network import Network
 from art_geometry.adapter.options import require_choice, require_integer, require_number
 from art_geometry.adapter.threats import non_negative, per_feature
-from art_geometry.attacks.base import Found, input_gradient
+from art_geometry.attacks.base import Found
 from art_geometry.attacks.best_iterate import BestIterate
 from art_geometry.geometry import ThreatModel, rows
 from art_geometry.geometry.curvature import LossCurvature, Metric, bfgs_direction, bfgs_metric, hessian_metric
@@ -158,7 +158,7 @@ class ATRMSearch:
     def _direction(self, x_adv: Tensor, *, curved: bool = True) -> tuple[Tensor, Tensor]:
         """The logits, and ``M^-1 n``; under `sigma` just n, since the ball's metric is fixed at the clean point."""
         if not curved or self.options.metric == "euclidean" or self.options.sigma is not None:
-            logits, gradient = input_gradient(self.network, x_adv, self._slope)
+            logits, gradient = self.network.gradient(x_adv, self._slope)
             direction = gradient * self.scale
         else:
             curvature = LossCurvature(self.network.logits, x_adv, self.labels, self.scale)

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from art.attacks import EvasionAttack
 from art.estimators.classification import PyTorchClassifier
 from art.summary_writer import SummaryWriter, SummaryWriterDefault
@@ -146,12 +145,3 @@ class Attack(EvasionAttack):
             raise ValueError(f"summary_writer must be a bool, a folder name or an ART SummaryWriter, got {writer!r}.")
         made = SummaryWriterDefault(writer) if writer and not isinstance(writer, SummaryWriter) else writer
         self._summary_writer_arg, self._summary_writer = writer, made or None  # type: ignore[assignment]
-
-
-def input_gradient(network: Network, x: Tensor, slope: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-    """The logits at `x`, and the input gradient of a loss whose gradient in the logits is `slope(logits)`."""
-    with torch.enable_grad():
-        x = x.detach().requires_grad_()
-        logits = network(x)
-    values = logits.detach()
-    return values, torch.autograd.grad(logits, x, slope(values))[0] if network.differentiable else torch.zeros_like(x)

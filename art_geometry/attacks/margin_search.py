@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from art_geometry.adapter.network import Network
-from art_geometry.attacks.base import Found, input_gradient
+from art_geometry.attacks.base import Found
 from art_geometry.geometry import ThreatModel, rows
 from art_geometry.geometry.simplex import logit_of, margin, one_hot, without_class
 from art_geometry.runtime.chunks import in_chunks
@@ -109,7 +109,7 @@ class MarginSearch:
         slope = one_hot(targets, classes, x.dtype) - one_hot(labels, classes, x.dtype)
         visited, outputs, sizes = [], [], []
         for step in steps:
-            logits, gradient = input_gradient(self.network, x_adv, lambda _: slope)
+            logits, gradient = self.network.gradient(x_adv, lambda _: slope)
             size = rows.length(gradient, torch.inf)
             if _reach(plan, step - 1) == 1:
                 visited.append(x_adv)

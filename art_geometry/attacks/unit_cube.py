@@ -39,6 +39,8 @@ class UnitCube:
         self._identity = self._exact and self._width == 1 and float(self._low) == 0
         self.eps = eps / self._width
         self._padded = padded and (x.ndim == 2 or min(self._layout.sides) < _LEAST_SIDE)
+        same_shape = x.ndim == 4 and not (self._padded or self._layout.channels_last)
+        self._as_given = self._identity and same_shape and x.dtype == torch.float32
         self.failed = torch.zeros(len(x), dtype=torch.bool, device=x.device)
 
     def encode(self, x: Tensor) -> Tensor:
@@ -62,19 +64,19 @@ class UnitCube:
         return x if self._exact else self._threat.clip(x.detach()) + (x - x.detach())
 
     def __call__(self, image: Tensor) -> Tensor:
-        x = self.decode(image)
+        x = image if self._as_given else self.decode(image)
         if x.requires_grad:
             x = x.view_as(x)
             x.register_hook(partial(self._finite, x.detach()))
         logits = self._network(x)
         if x.requires_grad and not self._network.differentiable:
             logits = logits + 0 * x.flatten(1).sum(1, keepdim=True)
-        return self._finite(x.detach(), logits).float()
+        return self._finite(x, logits).float()
 
     def _finite(self, x: Tensor, values: Tensor) -> Tensor:
         """pyautoattack would count a NaN as a class, and its attacks drop rows as they go: find whose it is."""
-        if values.sum().isfinite():
+        if math.isfinite(values.detach().sum()):
             return values
-        for point in x[~rows.length(values, torch.inf).isfinite()]:
+        for point in x.detach()[~rows.length(values, torch.inf).isfinite()]:
             self.failed |= self._threat.size(self._x, point.expand_as(self._x)) <= 1.001
         return values.nan_to_num(0, 1e30, -1e30)

@@ -6,16 +6,16 @@ and sends tensors of zeros back through each ReLU and max-pool.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
-from torch.nn.grad import conv2d_weight
 
-Pair = tuple[int, int]
-Layout = tuple[Pair, Pair, Pair, int]  # stride, padding, dilation, groups
+from art_geometry.runtime.transposed import Layout, transposed_convolution
+
+Window = tuple[Any, Any, Any, Any, bool]  # size, stride, padding, dilation, ceil_mode
 aten = torch.ops.aten
 
 
@@ -26,41 +26,13 @@ class ConvolutionInput(Function):
     def forward(ctx: Any, output: Tensor, x: Tensor, weight: Tensor, layout: Layout) -> Tensor:
         ctx.mark_dirty(output)
         ctx.save_for_backward(weight)
-        ctx.size, ctx.layout = x.shape[2:], layout
+        ctx.size, ctx.layout = tuple(x.shape[2:]), layout
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:  # type: ignore[override]
         (weight,) = ctx.saved_tensors
-        stride, padding, dilation, groups = ctx.layout
-        kernel = weight.shape[2:]
-        if weight.shape[1] == groups == 1 and grad.device.type == "cpu":
-            return grad, _ToOneChannel.apply(grad, weight, tuple(ctx.size), ctx.layout), None, None
-        unreached = [(ctx.size[i] + 2 * padding[i] - dilation[i] * (kernel[i] - 1) - 1) % stride[i] for i in (0, 1)]
-        return grad, F.conv_transpose2d(grad, weight, None, stride, padding, unreached, groups, dilation), None, None
-
-
-class _ToOneChannel(Function):
-    """A transposed convolution onto one channel, which oneDNN would pad to a whole vector register."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(x: Tensor, weight: Tensor, size: Pair, layout: Layout) -> Tensor:
-        stride, padding, dilation, _ = layout
-        patches = torch.bmm(weight.flatten(1).T.expand(len(x), -1, -1), x.flatten(2))
-        return F.fold(patches, size, weight.shape[2:], dilation, padding, stride)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs[:2])
-        ctx.layout = inputs[3]
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:  # type: ignore[override]
-        x, weight = ctx.saved_tensors
-        for_weight = conv2d_weight(grad, weight.shape, x, *ctx.layout) if ctx.needs_input_grad[1] else None
-        return torch.conv2d(grad, weight, None, *ctx.layout), for_weight, None, None
+        return grad, transposed_convolution(grad, weight, ctx.size, ctx.layout), None, None
 
 
 class ReLU(Function):
@@ -79,19 +51,26 @@ class ReLU(Function):
 
 class MaxPool(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, window: tuple[Pair, Pair, Pair, Pair, bool]) -> Tensor:
-        output, indices = aten.max_pool2d_with_indices(x, *window)
-        ctx.save_for_backward(x, indices)
-        ctx.window = window
+    def forward(ctx: Any, x: Tensor, window: Window) -> Tensor:
+        output, ctx.pull = max_pool_with_pullback(x, window)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        x, indices = ctx.saved_tensors
-        if x.ndim != 4 or x.is_contiguous() or x.device.type != "cpu":
-            return aten.max_pool2d_with_indices_backward(grad, x.detach(), *ctx.window, indices), None
-        # torch's kernel takes three times as long, and leaves channels-last under vmap.
-        n, channels, height, width = x.shape
-        indices, grad = (part.permute(0, 2, 3, 1).reshape(n, -1, channels) for part in (indices, grad))
-        spread = grad.new_zeros(n, height * width, channels).scatter_add_(1, indices, grad.contiguous())
-        return spread.view(n, height, width, channels).permute(0, 3, 1, 2), None
+        return ctx.pull(grad), None
+
+
+def max_pool_with_pullback(x: Tensor, window: Window) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    output, indices = aten.max_pool2d_with_indices.default(x, *window)
+    if x.ndim != 4 or x.is_contiguous() or not x.is_cpu:
+        like = x.detach()
+        return output, lambda grad: aten.max_pool2d_with_indices_backward.default(grad, like, *window, indices)
+    n, channels, height, width = x.shape
+
+    def scatter(grad: Tensor) -> Tensor:
+        """torch's kernel takes three times as long, and leaves channels-last under vmap."""
+        places, values = (part.permute(0, 2, 3, 1).reshape(n, -1, channels) for part in (indices, grad))
+        spread = grad.new_zeros(n, height * width, channels).scatter_add_(1, places, values.contiguous())
+        return spread.view(n, height, width, channels).permute(0, 3, 1, 2)
+
+    return output, scatter

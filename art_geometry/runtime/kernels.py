@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,25 +16,15 @@ from torch.overrides import TorchFunctionMode
 
 from art_geometry.runtime import derivatives, products
 from art_geometry.runtime.batchnorm import RowwiseBatchNorm
+from art_geometry.runtime.constants import once
+from art_geometry.runtime.transposed import THIN_CHANNELS, Pair, is_thin
 
 # Below this many values a layer is quicker than the Python that would replace it.
 _WORTH_REPLACING, _WORTH_CHANNELS_LAST = 2**15, 2**17
 # Layers this narrow read the input or write the logits, where bfloat16 would round small perturbations away.
-_THIN_CHANNELS, _THIN_FEATURES = 4, 32
+_THIN_FEATURES = 32
 
-
-_converted: ContextVar[dict[tuple[int, torch.dtype], Tensor] | None] = ContextVar("converted", default=None)
 _native_layout: ContextVar[bool] = ContextVar("native_layout", default=False)
-
-
-@contextmanager
-def constant_weights() -> Iterator[None]:
-    """Promise that no weight changes inside, so that each is converted to a faster layout or type only once."""
-    token = _converted.set({})
-    try:
-        yield
-    finally:
-        _converted.reset(token)
 
 
 @contextmanager
@@ -46,18 +37,35 @@ def native_layout() -> Iterator[None]:
         _native_layout.reset(token)
 
 
+class _Rectified(NamedTuple):
+    """The latest call of a ReLU."""
+
+    input: Tensor
+    output: Tensor
+    versions: tuple[int, int]
+
+    def is_untouched(self, x: Tensor) -> bool:
+        return x is self.output and (self.input._version, x._version) == self.versions and not x._backward_hooks
+
+
 class Kernels(TorchFunctionMode):
     """Runs a forward pass that is quick to differentiate once."""
 
     def __init__(self) -> None:
         super().__init__()
+        self._rectified: _Rectified | None = None
         self.replacements: dict[Any, Callable[..., Any]] = {
             torch.conv2d: self._conv2d,
             F.linear: _linear,
-            F.max_pool2d: _max_pool2d,
+            F.max_pool2d: self._max_pool2d,
             Tensor.view: _view,
+            **dict.fromkeys((F.relu, torch.relu, Tensor.relu), self._relu),
             **_RECURRENT,
         }
+
+    def __exit__(self, *details: Any) -> None:
+        self._rectified = None
+        super().__exit__(*details)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         replaced = func in self.replacements and not _will_be_recomputed()
@@ -77,19 +85,50 @@ class Kernels(TorchFunctionMode):
             return torch.conv2d(input, weight, bias, stride, padding, dilation, groups)
         device = input.device.type
         if _autocasting(input):
-            dtype = weight.dtype if input.shape[1] <= _THIN_CHANNELS else torch.get_autocast_dtype(device)
+            dtype = weight.dtype if input.shape[1] <= THIN_CHANNELS else torch.get_autocast_dtype(device)
             with torch.autocast(device, enabled=False):
                 bias = None if bias is None else bias.to(dtype)
                 return self._conv2d(input.to(dtype), _convert(weight, dtype), bias, stride, padding, dilation, groups)
         weight = _convert(weight, weight.dtype)
-        if not (input.requires_grad and torch.is_grad_enabled() and self._rewrites_gradient(input, padding)):
+        differentiated = input.requires_grad and torch.is_grad_enabled()
+        if not differentiated or isinstance(padding, str) or not self._rewrites_gradient(weight, groups):
             return torch.conv2d(input, weight, bias, stride, padding, dilation, groups)
         output = torch.conv2d(input.detach(), weight, bias, stride, padding, dilation, groups)
         layout = (_pair(stride), _pair(padding), _pair(dilation), groups)
         return derivatives.ConvolutionInput.apply(output, input, weight, layout)
 
-    def _rewrites_gradient(self, x: Tensor, padding: Any) -> bool:
-        return x.shape[1] == 1 and x.device.type == "cpu" and not isinstance(padding, str)
+    def _relu(self, input: Tensor, inplace: bool = False) -> Tensor:
+        if input.numel() < _WORTH_REPLACING:
+            return F.relu(input, inplace)
+        output = self._large_relu(input, inplace)
+        if input.requires_grad and not inplace:
+            self._rectified = _Rectified(input, output, (input._version, output._version))
+        return output
+
+    def _large_relu(self, x: Tensor, inplace: bool) -> Tensor:
+        return F.relu(x, inplace)
+
+    def _max_pool2d(
+        self,
+        input: Tensor,
+        kernel_size: Any,
+        stride: Any = None,
+        padding: Any = 0,
+        dilation: Any = 1,
+        ceil_mode: bool = False,
+        return_indices: bool = False,
+    ) -> Tensor:
+        window = (_pair(kernel_size), _pair(stride or kernel_size), _pair(padding), _pair(dilation), ceil_mode)
+        if input.numel() < _WORTH_REPLACING or not input.requires_grad:
+            return F.max_pool2d(input, *window)
+        last, self._rectified = self._rectified, None
+        if last is not None and last.is_untouched(input):
+            # The two layers commute, and in this order every later pass masks only the pooled values.
+            return self._large_relu(derivatives.MaxPool.apply(last.input, window), True)
+        return derivatives.MaxPool.apply(input, window)
+
+    def _rewrites_gradient(self, weight: Tensor, groups: int) -> bool:
+        return is_thin(weight, groups)
 
 
 class MeasuredKernels(Kernels):
@@ -125,16 +164,13 @@ class SecondOrderKernels(MeasuredKernels):
 
     def __init__(self, batchnorm: RowwiseBatchNorm) -> None:
         super().__init__()
-        self.replacements |= batchnorm.replacements() | {
-            F.relu: _relu,
-            torch.relu: _relu,
-            Tensor.relu: _relu,
-            F.hardsigmoid: _hardsigmoid,
-            **_ATTENTION,
-        }
+        self.replacements |= batchnorm.replacements() | {F.hardsigmoid: _hardsigmoid, **_ATTENTION}
 
-    def _rewrites_gradient(self, x: Tensor, padding: Any) -> bool:
-        return not isinstance(padding, str)
+    def _large_relu(self, x: Tensor, inplace: bool) -> Tensor:
+        return derivatives.ReLU.apply(x, inplace)
+
+    def _rewrites_gradient(self, weight: Tensor, groups: int) -> bool:
+        return True
 
 
 def _will_be_recomputed() -> bool:
@@ -149,13 +185,10 @@ def _autocasting(x: Tensor) -> bool:
 def _convert(weight: Tensor, dtype: torch.dtype) -> Tensor:
     channels_last = weight.ndim == 4 and weight.device.type == "cpu" and not _native_layout.get()
     layout = torch.channels_last if channels_last else torch.preserve_format
-    cache = _converted.get()
+    convert = partial(weight.to, dtype, memory_format=layout)
     # Only a parameter is sure to outlive the cache; a computed weight's id may be reused.
-    if cache is None or not isinstance(weight, nn.Parameter) or weight.requires_grad:
-        return weight.to(dtype, memory_format=layout)
-    if (id(weight), dtype) not in cache:
-        cache[id(weight), dtype] = weight.to(dtype, memory_format=layout)
-    return cache[id(weight), dtype]
+    kept = once((id(weight), dtype), convert) if isinstance(weight, nn.Parameter) and not weight.requires_grad else None
+    return convert() if kept is None else kept
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -172,27 +205,6 @@ def _view(x: Tensor, *shape: Any, **named: Any) -> Tensor:
     if named or x.is_contiguous() or isinstance(shape[0], torch.dtype):
         return x.view(*shape, **named)
     return x.reshape(*shape)
-
-
-def _relu(input: Tensor, inplace: bool = False) -> Tensor:
-    if input.numel() < _WORTH_REPLACING:
-        return F.relu(input, inplace)
-    return derivatives.ReLU.apply(input, inplace)
-
-
-def _max_pool2d(
-    input: Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Tensor:
-    window = (_pair(kernel_size), _pair(stride or kernel_size), _pair(padding), _pair(dilation), ceil_mode)
-    if input.numel() < _WORTH_REPLACING or not input.requires_grad:
-        return F.max_pool2d(input, *window)
-    return derivatives.MaxPool.apply(input, window)
 
 
 def _hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
@@ -221,7 +233,7 @@ def _without_cudnn(rnn: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _pair(value: Any) -> derivatives.Pair:
+def _pair(value: Any) -> Pair:
     return (value, value) if isinstance(value, int) else (value[0], value[-1])
 
 

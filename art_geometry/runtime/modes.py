@@ -13,8 +13,8 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from art_geometry.runtime.constants import constant_weights
 from art_geometry.runtime.heap import retained_heap
-from art_geometry.runtime.kernels import constant_weights
 
 
 @contextmanager

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 LEAST_MULTIPLICATIONS = 2**22
+_LEAST_PACKED_WEIGHTS, _TYPICAL_ROWS = 2**15, 64
 _AVAILABLE = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
@@ -24,6 +27,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         output = _InInput.apply(output, flat, weight)
     output = output if bias is None else output.add_(bias)
     return output if x.ndim == 2 else output.view(*x.shape[:-1], -1)
+
+
+def packed(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """`F.linear` for many calls with a constant weight, which the first call puts into oneDNN's own layout."""
+    if not (_AVAILABLE and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _LEAST_PACKED_WEIGHTS):
+        return lambda x: F.linear(x, weight, bias)
+    blocked = cache(lambda: torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS))
+    product = torch.ops.mkldnn._linear_pointwise.default
+    return lambda x: product(x, blocked(), bias, "none", [], "")
 
 
 def _gains(x: Tensor, weight: Tensor) -> bool:

@@ -17,6 +17,7 @@ from art_geometry.attacks.atrm import ATRMAttack
 from art_geometry.attacks.atrm_search import ATRMOptions, ATRMSearch
 from art_geometry.attacks.foreign import generate
 from art_geometry.geometry import ThreatModel
+from art_geometry.runtime.constants import constant_weights
 from art_geometry.runtime.modes import module_mode, seeded
 from art_geometry.trainers.objective import Batch
 
@@ -43,7 +44,7 @@ class ATRMExamples:
         options = self.options
         if options.sigma is not None:
             options = replace(options, sigma=options.sigma * float(growth))
-        with module_mode(self.network.model, training=False):
+        with module_mode(self.network.model, training=False), constant_weights():
             if self.noisy_start and options.max_iter == 1 and options.num_random_init == 0 and options.sigma is None:
                 return batch.with_inputs(chosen, self._noisy_step(x, labels, threat, step))
             if self.noisy_start and options.max_iter > 1:
