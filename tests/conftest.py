@@ -18,6 +18,12 @@ def _seed():
 
 
 @pytest.fixture
+def bfloat16(monkeypatch):
+    """Lets mixed precision run on any CPU."""
+    monkeypatch.setattr("art_geometry.adapter.network.has_bfloat16", lambda device: True)
+
+
+@pytest.fixture
 def on_device():
     with torch.device(DEVICE):
         yield

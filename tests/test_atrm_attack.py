@@ -202,7 +202,7 @@ def test_summary_writer_records_each_step(tmp_path):
     assert any("norm-L2" in str(path) for path in tmp_path.rglob("events*"))
 
 
-def test_mixed_precision_is_about_as_strong():
+def test_mixed_precision_is_about_as_strong(bfloat16):
     classifier = digits_classifier()
     left = [
         accuracy(classifier, generate(classifier, X, Y, eps=0.1, max_iter=5, mixed_precision=on), Y)

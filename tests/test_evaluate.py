@@ -69,12 +69,19 @@ def test_a_binary_threshold_moves_the_boundary(head):
     assert report.clean_accuracy == 1 and (report.robust == (np.abs(x[:, 0] - boundary) > 25)).all()
 
 
-def test_other_ranges_and_saturated_outputs_give_the_same_verdicts():
+def test_other_ranges_and_saturated_outputs_give_the_same_verdicts(bfloat16):
     expected = evaluate(digits_classifier()).robust
     shifted = digits_classifier(clip_values=(-255, 255), preprocessing=(-255, 510))
     assert (evaluate(shifted, 510 * X - 255, eps=51).robust == expected).all()
     assert (evaluate(digits_classifier(after=[lambda z: (1e3 * z).softmax(1)])).robust == expected).all()
     assert (evaluate(digits_classifier(), mixed_precision=True).robust == expected).all()
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="about CPUs")
+def test_a_cpu_without_bfloat16_stays_in_float32_and_says_so(monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    report = evaluate(digits_classifier(), mixed_precision=True)
+    assert not report.settings["mixed_precision"] and (report.x_adv == evaluate(digits_classifier()).x_adv).all()
 
 
 def test_a_run_repeats_and_leaves_the_global_generators_alone():

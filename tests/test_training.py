@@ -247,7 +247,7 @@ def test_validation_keeps_the_best_weights_and_does_not_disturb_training():
 
 
 @pytest.mark.parametrize("method", ["isometry", "probe", "atrm"])
-def test_mixed_precision_learns_in_bfloat16(method):
+def test_mixed_precision_learns_in_bfloat16(method, bfloat16):
     model, types = (
         nn.Sequential(nn.Conv2d(1, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.ReLU(), mlp(128, 10, hidden=64)),
         set(),

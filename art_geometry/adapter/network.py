@@ -19,9 +19,9 @@ from art_geometry.runtime.chunks import chunk_size, in_chunks
 from art_geometry.runtime.constants import once
 from art_geometry.runtime.kernels import Kernels, MeasuredKernels, native_layout
 from art_geometry.runtime.modes import frozen, module_mode, seeded
+from art_geometry.runtime.precision import has_bfloat16, rounding
 
 _SMOOTHING = {"RandomizedSmoothingMixin", "DeRandomizedSmoothingMixin"}
-_TF32_ROUNDING = 2**-8  # by default, a GPU's float32 convolutions keep only 10 bits of each factor
 
 
 def check_classifier(classifier: Any, name: str = "classifier") -> None:
@@ -62,8 +62,7 @@ class Network:
         if self.dtype not in (torch.float32, torch.float64):
             raise TypeError(f"The model's weights are {self.dtype}. Call model.float(), and pass mixed_precision=True.")
         self.numpy_dtype = np.dtype(np.float64 if self.dtype == torch.float64 else np.float32)
-        may_use_tf32 = self.device.type == "cuda" and self.dtype == torch.float32
-        self.rounding = _TF32_ROUNDING if may_use_tf32 else 64 * torch.finfo(self.dtype).eps
+        self.rounding = rounding(self.device, self.dtype)
         self.passes = {"forward": 0, "gradient": 0}
         self._takes_channels_last = True
         with frozen(self.model):
@@ -87,7 +86,7 @@ class Network:
                 self._try_gradient()
         self._is_bare = self.preprocessing.is_idle and self.outputs == Outputs("logits", self.nb_classes)
         self._rows_per_pass = chunk_size(self.device, self.row_bytes, sum(tensor.nbytes for tensor in stored))
-        self.mixed_precision = mixed_precision and self.dtype == torch.float32
+        self.mixed_precision = mixed_precision and self.dtype == torch.float32 and has_bfloat16(self.device)
 
     def tensor(self, array: np.ndarray) -> Tensor:
         """A contiguous copy on the model's device and in its dtype."""

@@ -34,7 +34,7 @@ def summarize(
     network, broken = setting.network, ledger.broken_by != ""
     outcome = np.select([broken, ledger.failed, ledger.standing], ["broken", "inconclusive", "robust"], "misclassified")
     x_adv = ledger.x_adv
-    x_adv[~broken] = setting.x[~broken]
+    np.copyto(x_adv, setting.x, where=~broken.reshape(-1, *(1,) * (x_adv.ndim - 1)))
     shown = np.flatnonzero(broken)
     shown = shown[np.linspace(0, len(shown) - 1, min(len(shown), _GALLERY)).astype(int)]
     return Report(
