@@ -1,6 +1,6 @@
 """Each public call beside its peers, interleaved in one run. Use an otherwise idle machine.
 
-python -m benchmarks.speed [fit | generate | profile | evaluate | cli | scaling ...] [model ...]
+python -m benchmarks.speed [fit | generate | profile | evaluate | cli ...] [model ...]
 """
 
 import subprocess
@@ -18,9 +18,10 @@ from torchvision import models
 
 import art_geometry as ag
 from art_geometry.recipes.networks import lenet, small_net
+from art_geometry.runtime.precision import has_bfloat16
 from benchmarks import peers
 from benchmarks.common import CACHE, DEVICE, images, seed_all, store, wrap
-from benchmarks.timing import race, resident_mib, seconds, with_peak_mib
+from benchmarks.timing import race
 
 
 class Model(NamedTuple):
@@ -38,6 +39,8 @@ def mlp():
     )
 
 
+TASKS = ("fit", "generate", "profile", "evaluate", "cli")
+BFLOAT16 = has_bfloat16(torch.device(DEVICE))
 # The transformer and the 1,000-class net were kept out of the tuning.
 MODELS = {
     "lenet": Model(lenet, "mnist", 0.08, (8, 64), 80),
@@ -101,10 +104,9 @@ def fit(name, size):
     }
     if spec.classes > 10:
         return contenders | {"one probe, 10 classes": ours(probe, "lenet")}
-    contenders |= {
-        "exact": ours(ag.PartialIsometryTrainer),
-        "exact, bfloat16": ours(ag.PartialIsometryTrainer, mixed_precision=True),
-    }
+    contenders["exact"] = ours(ag.PartialIsometryTrainer)
+    if BFLOAT16:
+        contenders["exact, bfloat16"] = ours(ag.PartialIsometryTrainer, mixed_precision=True)
     contenders["loop"] = steps_of(partial(peers.train, differentiate=peers.jacobian_by_loop))
     if name != "resnet18":  # per-sample copies of its weight gradients do not fit in memory
         contenders["jacrev"] = steps_of(partial(peers.train, differentiate=peers.jacobian_by_jacrev))
@@ -161,7 +163,7 @@ def evaluate(name):
         return lambda _: int(ag.evaluate(classifier, x, y, eps=spec.eps, verbose=False, **options).robust.sum())
 
     contenders = {"standard": ours(), "fast": ours(protocol="fast")}
-    if name == "lenet":
+    if name == "lenet" and BFLOAT16:
         contenders["standard, bfloat16"] = ours(mixed_precision=True)
     return contenders | {"pyautoattack": lambda _: peers.autoattack_survivors(classifier.model, x, y, spec.eps)}
 
@@ -188,42 +190,8 @@ def cli(folder):
     return {key: lambda _, words=words: run([sys.executable, *words]).returncode for key, words in commands.items()}
 
 
-def scaling():
-    classifier, (x, y, _, _) = trained("small"), images("mnist")
-    attack = ag.ATRMAttack(classifier, eps=0.08, max_iter=3, verbose=False)
-    calls = {
-        "generate": (1000, lambda n: attack.generate(x[:n], y[:n]).nbytes),
-        "evaluate": (
-            500,
-            lambda n: ag.evaluate(classifier, x[:n], y[:n], eps=0.08, protocol="fast", verbose=False).x_adv.nbytes,
-        ),
-        "profile": (500, lambda n: ag.profile(classifier, x[:n], verbose=False).spectrum.nbytes),
-        "fit": (
-            2000,
-            lambda n: (
-                ag.PartialIsometryTrainer(classifier, probes=1).fit(x[:n], y[:n], nb_epochs=1, verbose=False) or 0
-            ),
-        ),
-    }
-    for name, (count, call) in calls.items():
-        call(count)
-        runs = [with_peak_mib(lambda n=n, call=call: seconds(lambda: call(n))) for n in (count, 10 * count)]
-        memory = [peak - round(output / 2**20) for (_, output), peak in runs]
-        store(
-            "scaling",
-            name,
-            {"points": count, "time_ratio": round(runs[1][0][0] / runs[0][0][0], 1), "working_mib": memory},
-        )
-    resident = [(attack.generate(x[:32], y[:32]), resident_mib())[1] for _ in range(220)]
-    store("scaling", "200 calls of generate", {"growth_mib": round(resident[-1] - resident[19], 1)})
-    imagenet, image = models.resnet18().eval().to(DEVICE), torch.rand(1, 3, 224, 224, device=DEVICE)
-    (elapsed, result), peak = with_peak_mib(lambda: seconds(lambda: ag.geometry.jacobian(imagenet, image).nbytes))
-    store("scaling", "224 x 224 Jacobian", {"seconds": round(elapsed), "result_mib": result >> 20, "peak_mib": peak})
-
-
 def main(words):
-    tasks = [task for task in ("fit", "generate", "profile", "evaluate", "cli", "scaling") if task in words]
-    tasks = tasks or ["fit", "generate", "profile", "evaluate", "cli", "scaling"]
+    tasks = [task for task in TASKS if task in words] or TASKS
     file = f"speed-{DEVICE}"
     for name in [name for name in MODELS if name in words] or MODELS:
         for size in MODELS[name].batch_sizes:
@@ -241,8 +209,6 @@ def main(words):
     if "cli" in tasks:
         with tempfile.TemporaryDirectory() as folder:
             store(file, "cli small 100", race(cli(folder), 1, scalable=False))
-    if "scaling" in tasks:
-        scaling()
 
 
 if __name__ == "__main__":

@@ -81,9 +81,10 @@ def curves():
 
 def speed(task, pairs, shown):
     """Ratios for `pairs` of (ours, peer); time, memory and achievement for the contenders in `shown`."""
-    rows = []
-    for name, results in stored("speed-cpu").items():
-        if name.startswith(f"{task} ") and any(ratio(results, *pair) for pair in pairs):
+    cases = {name: results for name, results in stored("speed-cpu").items() if name.startswith(f"{task} ")}
+    rows, pairs = [], [pair for pair in pairs if any(ratio(results, *pair) for results in cases.values())]
+    for name, results in cases.items():
+        if any(ratio(results, *pair) for pair in pairs):
             cells = [results.get(key) for key in shown]
             details = [
                 " / ".join(form(cell) if cell else "-" for cell in cells)
@@ -108,7 +109,7 @@ def speed(task, pairs, shown):
 def scaling():
     rows = [
         [name, ", ".join(f"{key.replace('_', ' ')}: {value}" for key, value in r.items())]
-        for name, r in stored("scaling").items()
+        for name, r in stored("scaling-cpu").items()
     ]
     return Table(["Call", "Measured"], rows).markdown()
 

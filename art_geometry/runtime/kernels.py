@@ -153,7 +153,7 @@ class MeasuredKernels(Kernels):
                 self.least_rows = 0
             elif func is torch.conv2d and output.is_cpu:
                 self.least_rows = min(self.least_rows, _WORTH_CHANNELS_LAST * rows_per_value)
-            elif func is F.linear and len(args) > 1 and output.is_cpu:
+            elif func is F.linear and len(args) > 1 and output.is_cpu and products.AVAILABLE:
                 per_value = args[1].shape[-1]
                 self.least_rows = min(self.least_rows, products.LEAST_MULTIPLICATIONS * rows_per_value / per_value)
         return result

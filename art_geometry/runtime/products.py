@@ -13,7 +13,7 @@ from torch.autograd import Function
 
 LEAST_MULTIPLICATIONS = 2**22
 _LEAST_PACKED_WEIGHTS, _TYPICAL_ROWS = 2**15, 64
-_AVAILABLE = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+AVAILABLE = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -31,7 +31,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def packed(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
     """`F.linear` for many calls with a constant weight, which the first call puts into oneDNN's own layout."""
-    if not (_AVAILABLE and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _LEAST_PACKED_WEIGHTS):
+    if not (AVAILABLE and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _LEAST_PACKED_WEIGHTS):
         return lambda x: F.linear(x, weight, bias)
     blocked = cache(lambda: torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS))
     product = torch.ops.mkldnn._linear_pointwise.default
@@ -40,7 +40,7 @@ def packed(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
 
 def _gains(x: Tensor, weight: Tensor) -> bool:
     return (
-        _AVAILABLE
+        AVAILABLE
         and weight.ndim == 2
         and x.numel() * len(weight) >= LEAST_MULTIPLICATIONS
         and type(x) is Tensor
