@@ -58,12 +58,16 @@ def _correct_points(run: Run, classifier: PyTorchClassifier) -> tuple[np.ndarray
 
 
 def _pgd_curve(run: Run, classifier: PyTorchClassifier, name: str) -> Any:
-    """The paper's attack: 40 steps of 0.01, on the correctly classified points."""
-    (x, y), attack = _correct_points(run, classifier), partial(ATRMAttack, max_iter=40, metric="euclidean")
-    examples = (
-        attack(classifier, np.inf, eps, 0.01, verbose=run.options.verbose).generate(x, y) for eps in FIGURE_RADII
-    )
-    return [[int((classifier.predict(x_adv).argmax(1) == y).sum()), len(y)] for x_adv in examples]
+    """The paper's attack, 40 steps of 0.01, on the correct points. One that falls stays fallen at larger radii."""
+    x, y = _correct_points(run, classifier)
+    total, counts = len(y), []
+    for eps in FIGURE_RADII:
+        if len(y):
+            attack = ATRMAttack(classifier, np.inf, eps, 0.01, max_iter=40, metric="euclidean", verbose=False)
+            standing = classifier.predict(attack.generate(x, y)).argmax(1) == y
+            x, y = x[standing], y[standing]
+        counts.append([len(y), total])
+    return counts
 
 
 def _fast_curve(run: Run, classifier: PyTorchClassifier, name: str) -> Any:
