@@ -9,6 +9,9 @@ from art.defences.postprocessor import HighConfidence
 from torch import nn
 
 import art_geometry as ag
+from art_geometry.adapter.network import Network
+from art_geometry.attacks.margin_search import SECOND_LOOK, SHORT, MarginSearch
+from art_geometry.geometry import ThreatModel
 from tests.support import DEVICE, Apply, accuracy, digits, digits_classifier, distances, linear, titles, wrap
 
 X, Y = (part[:100] for part in digits()[2:])
@@ -217,3 +220,20 @@ def test_curve_agrees_with_single_radii_and_never_increases(protocol, radii):
         assert (report.robust == evaluate(classifier, eps=report.eps).robust).all()
         assert distances(report.x_adv, X, np.inf).max() <= report.eps + 1e-6
         assert accuracy(classifier, report.x_adv, Y) == report.robust_accuracy
+
+
+def test_a_flip_by_a_restart_sends_near_survivors_to_their_other_targets():
+    """Decoy classes end at 5% of the margin. The last class flips every point, but one step ranks it behind them."""
+
+    def logits(x):
+        u, v, w, decoys = x.T[:, :, None]
+        rivals = 0.95 * w - 1 - 9 * (torch.arange(8, device=x.device) > decoys - 5)
+        return torch.cat([0 * u, rivals, 0.1 * u + 10 * (u - 0.9).relu() * v - 1], 1)
+
+    network = Network(wrap(Apply(logits), (4,), 10, lr=None, clip_values=None), np.zeros((2, 4)))
+    x, labels = network.tensor([[0, 0, 0, 7.5]] + [[0, 0, 0, 20]] * 5), network.labels(np.zeros(6))
+    threat = ThreatModel(np.inf, network.tensor([[1, 1, 1, 0]]))
+    earlier = MarginSearch(network, x, labels, threat).run(SHORT).margin
+    np.testing.assert_allclose(earlier.cpu(), 0.05, atol=1e-5)
+    assert (MarginSearch(network, x, labels, threat).run(SECOND_LOOK).margin < 0).tolist() == [True] + [False] * 5
+    assert (MarginSearch(network, x, labels, threat).restart_until_settled(earlier).margin < 0).all()

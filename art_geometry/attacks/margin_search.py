@@ -19,6 +19,7 @@ MOST_TARGETS = 9
 _MOMENTUM = 0.4
 # Broken points leave the batch this often. Each look is a synchronization.
 _STEPS_PER_CHECK = 4
+_MOST_REPEATS, _LEAST_DOUBT = 3, 0.08
 
 
 class Round(NamedTuple):
@@ -82,6 +83,22 @@ class MarginSearch:
                 wanted = (self.margin > self.floor) & (left <= plan.within)
                 self._attack(wanted.nonzero()[:, 0], slots, plan)
         return Found(self.x_adv, self.margin, self.failed, self.flat & (self.margin > 0))
+
+    def restart_until_settled(self, earlier: Tensor) -> Found:
+        """Restarts, and more of them while they break points. `earlier` holds the margins that a first search left.
+
+        A point that falls shows that the first search ranked its targets badly, or that the model is rough. Survivors
+        that are about as near then try every target.
+        """
+        found = self.run(SECOND_LOOK)
+        for repeat in range(_MOST_REPEATS):
+            fallen = (self.margin <= 0) & (earlier > 0)
+            if not fallen.any():
+                break
+            within, earlier = max(_LEAST_DOUBT, 1.5 * float(earlier[fallen].max())), earlier.fmin(self.margin)
+            every_target = [] if repeat else [Round(MOST_TARGETS, 10, within, any_pair=True)]
+            found = self.run([*every_target, Round(3, 24, within, start="random", any_pair=True), *_POLISH])
+        return found
 
     def _attack(self, points: Tensor, slots: Tensor, plan: Round) -> None:
         def climb(part: slice) -> None:

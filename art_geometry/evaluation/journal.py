@@ -29,6 +29,10 @@ class Journal:
         self._stages += 1
         return [{key: value.numpy() for key, value in entry.items()} for entry in self._entries.get(self._stages, [])]
 
+    def is_past_stage(self) -> bool:
+        """Whether an earlier run finished this stage. Attacking more points in it would change what comes next."""
+        return max(self._entries, default=0) > self._stages
+
     def add(self, entry: Entry) -> None:
         if self._checkpoint is not None:
             self._entries.setdefault(self._stages, []).append(

@@ -73,6 +73,8 @@ class Ledger:
         for entry in setting.journal.begin_stage():
             self._enter(stage.name, entry)
             remaining = remaining[~np.isin(remaining, entry["points"])]
+        if setting.journal.is_past_stage():
+            remaining = remaining[:0]
         size = (batch_size or setting.batch_size) * ranks.count()
         quiet = not (setting.verbose and ranks.is_first() and len(remaining))
         with tqdm(total=len(remaining), desc=stage.name, unit="point", disable=quiet, leave=False) as progress:

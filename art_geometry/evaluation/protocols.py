@@ -16,7 +16,7 @@ from art_geometry.attacks import autoattack, foreign
 from art_geometry.attacks.atrm_search import ATRMOptions, ATRMSearch
 from art_geometry.attacks.base import Found
 from art_geometry.attacks.ensemble import Stage, full_ensemble, margin_stage
-from art_geometry.attacks.margin_search import GLANCE, SECOND_LOOK, SHORT
+from art_geometry.attacks.margin_search import GLANCE, SHORT, MarginSearch
 from art_geometry.attacks.unit_cube import has_scalar_range
 from art_geometry.evaluation.audit import Audit, audit
 from art_geometry.evaluation.ledger import Ledger
@@ -25,7 +25,8 @@ from art_geometry.runtime.modes import frozen
 
 PROTOCOLS = ("standard", "fast", "transfer")
 _TRANSFER_STEPS = 40
-_SECOND_LOOK_SHARE, _SURPRISING_MARGIN = 0.4, 0.1
+_SHARE_OF_SURVIVORS, _SHARE_OF_POINTS = 0.4, 0.05  # the larger number gets restarts
+_SURPRISING_MARGIN = 0.1
 
 
 @dataclass(frozen=True)
@@ -78,8 +79,13 @@ def _search_by_gradients(ledger: Ledger) -> int:
     network, size = ledger.setting.network, 4 * ledger.setting.batch_size
     ledger.run(margin_stage(network, "margin", SHORT), batch_size=size)
     ranked, before = ledger.nearest_first(), ledger.margin.copy()
-    restarts = margin_stage(network, "margin (long)", SECOND_LOOK)
-    fallen = ledger.run(restarts, ranked[: math.ceil(_SECOND_LOOK_SHARE * len(ranked))], batch_size=size)
+
+    def restart(x: Tensor, labels: Tensor, threat: ThreatModel) -> Found:
+        return MarginSearch(network, x, labels, threat).restart_until_settled(network.tensor(before[ledger.attacking]))
+
+    restarts = Stage("margin (long)", restart)
+    count = math.ceil(max(_SHARE_OF_SURVIVORS * len(ranked), _SHARE_OF_POINTS * (~ledger.settled).sum()))
+    fallen = ledger.run(restarts, ranked[:count], batch_size=size)
     if np.count_nonzero(before[fallen] > _SURPRISING_MARGIN) > 1:  # nearness is a poor guide on this model
         fallen = np.concatenate([fallen, ledger.run(restarts, batch_size=size)])
     return int(np.count_nonzero(before[fallen] > _SURPRISING_MARGIN))
