@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,10 +10,9 @@ from art.summary_writer import SummaryWriter
 from torch import Tensor
 
 from art_geometry.adapter.network import Network
-from art_geometry.attacks.atrm_search import ATRMOptions, ATRMSearch, Observer
+from art_geometry.attacks.atrm_search import ATRMOptions, ATRMSearch
 from art_geometry.attacks.base import Attack, BatchSearch, Found
 from art_geometry.geometry import ThreatModel
-from art_geometry.runtime.replay import Replay
 
 
 class ATRMAttack(Attack):
@@ -43,7 +41,6 @@ class ATRMAttack(Attack):
         outputs: "logits", "log_probabilities" or "probabilities", where "auto" mistakes what the model returns.
         threshold: The probability of class 1 above which a binary model predicts it. None is 0.5.
         mixed_precision: Search in bfloat16.
-        cuda_graphs: As in `Trainer.fit`. It pays from about the fifth batch of a call.
         summary_writer: As in ART. It receives each step's ascent direction as the gradient.
         verbose: Show a progress bar.
     """
@@ -51,10 +48,9 @@ class ATRMAttack(Attack):
     attack_params = [  # noqa: RUF012
         *Attack.attack_params,
         *("eps_step", "max_iter", "num_random_init", "metric", "sigma", "decay", "damping", "lanczos_steps"),
-        *("mixed_precision", "cuda_graphs", "summary_writer"),
+        *("mixed_precision", "summary_writer"),
     ]
     _can_target = True
-    cuda_graphs: bool
 
     def __init__(
         self,
@@ -76,7 +72,6 @@ class ATRMAttack(Attack):
         outputs: str = "auto",
         threshold: float | None = None,
         mixed_precision: bool = False,
-        cuda_graphs: bool = False,
         summary_writer: str | bool | SummaryWriter = False,
         verbose: bool = True,
         **unknown: Any,
@@ -96,11 +91,6 @@ class ATRMAttack(Attack):
         options.check_network(network)
         step = options.step_in_radii(network, x.shape, self.eps)
 
-        def run(batch: Tensor, labels: Tensor, radius: Tensor, step: Tensor, observer: Observer | None = None) -> Found:
-            return ATRMSearch(network, options, batch, labels, replace(threat, radius=radius), step).run(observer)
-
-        unobserved = Replay(run, network.device) if self.cuda_graphs and network.device.type == "cuda" else run
-
         def search(batch: Tensor, labels: Tensor, rows: slice) -> Found:
             def observe(iteration: int, x_adv: Tensor, direction: Tensor) -> None:
                 writer.update(
@@ -113,7 +103,7 @@ class ATRMAttack(Attack):
                     targeted=self.targeted,
                 )
 
-            inputs = batch, labels, threat[rows].radius, step if len(step) == 1 else step[rows]
-            return unobserved(*inputs) if writer is None else run(*inputs, observe)
+            own_step = step if len(step) == 1 else step[rows]
+            return ATRMSearch(network, options, batch, labels, threat[rows], own_step).run(writer and observe)
 
         return search

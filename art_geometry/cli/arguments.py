@@ -10,7 +10,6 @@ from art_geometry import __version__
 
 METHODS = ("isometry", "atrm", "pgd", "jacobian", "fisher", "distillation", "vat", "plain")
 EXPERIMENTS = ("atrm-table1", "atrm-table2", "atrm-table3", "atrm-figure3", "iso-table1", "iso-table2", "iso-figure3")
-_CUDA_GRAPHS = "on a GPU, record a training step once and replay it"
 
 
 def number(text: str) -> float:
@@ -136,7 +135,6 @@ def _train(command: argparse.ArgumentParser) -> None:
     add("--epochs", type=count, default=5, help="default 5")
     add("--batch-size", type=count, default=64, help="default 64")
     add("--lr", type=number, default=1e-3, help="Adam's learning rate (default 0.001)")
-    add("--cuda-graphs", action="store_true", help=_CUDA_GRAPHS)
     _long_run(command)
 
 
@@ -161,4 +159,3 @@ def _reproduce(command: argparse.ArgumentParser) -> None:
     add("--test-points", type=count, metavar="N", help="override the number of attacked images")
     add("--no-pretrained", dest="pretrained", action="store_false", help="start DenseNet-121 from random weights")
     add("--mixed-precision", action="store_true", help="train in bfloat16")
-    add("--cuda-graphs", action="store_true", help=_CUDA_GRAPHS)

@@ -88,7 +88,7 @@ def _train(args: Namespace) -> Outcome:
     with seeded(args.seed):
         classifier, x, split = _load(args, "train", args.lr)
         trainer = make_trainer(classifier)
-        options = {key: getattr(args, key) for key in ("batch_size", "checkpoint", "mixed_precision", "cuda_graphs")}
+        options = {key: getattr(args, key) for key in ("batch_size", "checkpoint", "mixed_precision")}
         trainer.fit(x, split.y, nb_epochs=args.epochs, verbose=not args.quiet, **options)
     models.save_weights(classifier.model, args.out, overwrite=args.force)
     keys = ("epoch", "loss", "penalty", "accuracy", "seconds")

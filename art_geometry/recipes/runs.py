@@ -47,7 +47,6 @@ class Options:
     test_points: int | None = None
     pretrained: bool = True
     mixed_precision: bool = False
-    cuda_graphs: bool = False
     device: str = "auto"
     verbose: bool = True
 
@@ -123,7 +122,7 @@ class Run:
                 steps = epochs * -(-len(x) // schedule.batch_size)
                 cycle = torch.optim.lr_scheduler.OneCycleLR(classifier.optimizer, study.learning_rate, steps + 1)
                 options |= {"scheduler": cycle, "scheduler_interval": "batch"}
-            options |= {"nb_epochs": epochs, "verbose": self.options.verbose, "cuda_graphs": self.options.cuda_graphs}
+            options |= {"nb_epochs": epochs, "verbose": self.options.verbose}
             options["mixed_precision"] = self.options.mixed_precision and not stand_in
             trainer = method.trainer(classifier, **keywords)
             if study.augment:

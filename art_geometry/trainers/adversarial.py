@@ -43,7 +43,7 @@ class ATRMExamples:
         step = step if len(step) == 1 else step[chosen]
         options = self.options
         if options.sigma is not None:
-            options = replace(options, sigma=options.sigma * float(growth))
+            options = replace(options, sigma=options.sigma * growth)
         with module_mode(self.network.model, training=False), constant_weights():
             if self.noisy_start and options.max_iter == 1 and options.num_random_init == 0 and options.sigma is None:
                 return batch.with_inputs(chosen, self._noisy_step(x, labels, threat, step))

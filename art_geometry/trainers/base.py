@@ -70,7 +70,6 @@ class Trainer(ARTTrainer):
         callback: Callable[[Record], Any] | None = None,
         drop_last: bool = False,
         mixed_precision: bool = False,
-        cuda_graphs: bool = False,
         verbose: bool = True,
         **unknown: Any,
     ) -> None:
@@ -94,8 +93,6 @@ class Trainer(ARTTrainer):
             callback: Called with each epoch's record. Returning True ends the training.
             drop_last: Leave out an epoch's last, smaller batch.
             mixed_precision: Run the model's passes in bfloat16. The weights stay in float32.
-            cuda_graphs: On a GPU, record a step's kernels once and replay them. The model's Python code then no
-                longer runs, so it must do the same on every batch.
             verbose: Show a progress bar.
         """
         given = locals()

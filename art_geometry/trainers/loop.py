@@ -39,7 +39,6 @@ class FitOptions:
     scheduler_interval: str = "epoch"
     freeze_batchnorm: bool = False
     mixed_precision: bool = False
-    cuda_graphs: bool = False
     checkpoint: PathLike | None = None
     callback: Callable[[Record], Any] | None = None
     verbose: bool = True
@@ -53,8 +52,6 @@ class FitOptions:
             raise ValueError("ReduceLROnPlateau needs scheduler_interval='epoch'.")
         if self.validation_data is None and (self.keep_best or self.validation_eps is not None):
             raise ValueError("keep_best and validation_eps need validation_data.")
-        if self.cuda_graphs and ranks.count() > 1:
-            raise ValueError("cuda_graphs works in a single process only.")
         if self.callback is not None and not callable(self.callback):
             raise ValueError(f"callback must be a function of one epoch's record, got {self.callback!r}.")
 
@@ -80,7 +77,7 @@ class Loop:
         if saved is not None:
             self._restore(saved)
         ranks.copy_from_first([*self._model.parameters(), *self._model.buffers()])
-        step = Step(self._objective, self._optimizer, cuda_graphs=options.cuda_graphs)
+        step = Step(self._objective, self._optimizer)
         steps, done = self._source.steps, len(self._history)
         quiet = not (options.verbose and ranks.is_first())
         collapsed = None

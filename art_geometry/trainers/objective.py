@@ -23,13 +23,11 @@ class Batch:
     x: Tensor
     labels: Tensor
     index: Tensor | None
-    epochs: float | Tensor
+    epochs: float
 
-    def growth(self, ramp: float) -> float | Tensor:
+    def growth(self, ramp: float) -> float:
         """A factor that rises from 0 to 1 over `ramp` epochs."""
-        if not ramp:
-            return 1.0
-        return (self.epochs / ramp).clamp_max(1) if isinstance(self.epochs, Tensor) else min(1.0, self.epochs / ramp)
+        return min(1.0, self.epochs / ramp) if ramp else 1.0
 
     def with_inputs(self, rows: Tensor | slice, x: Tensor) -> Batch:
         inputs = self.x.clone()

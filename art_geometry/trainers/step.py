@@ -10,37 +10,34 @@ from torch import Tensor
 from art_geometry.adapter.arrays import class_indices
 from art_geometry.adapter.losses import Loss
 from art_geometry.runtime import ranks
-from art_geometry.runtime.replay import Replay
 from art_geometry.trainers.objective import Batch, Objective
-
-_Recorded = tuple[tuple[Tensor, Tensor], list[Tensor | None]]
 
 
 class Step:
     """Takes steps, and adds up what an epoch reports."""
 
-    def __init__(self, objective: Objective, optimizer: torch.optim.Optimizer, *, cuda_graphs: bool) -> None:
+    def __init__(self, objective: Objective, optimizer: torch.optim.Optimizer) -> None:
         self._objective, self._optimizer, self._network = objective, optimizer, objective.network
         self._loss = Loss(self._network)
         self._weights = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
         self._buffers = list(self._network.model.buffers())
         self._saved_buffers = [buffer.clone() for buffer in self._buffers]
+        self.reset()
+
+    def reset(self) -> None:
         device, classes = self._network.device, self._network.nb_classes
         self._sums = torch.zeros(4, device=device)  # loss, penalty, correct rows, rows
         self._predicted, self._labelled = torch.zeros(classes, device=device), torch.zeros(classes, device=device)
-        self._replay = Replay(self._recordable, device) if cuda_graphs and device.type == "cuda" else None
-
-    def reset(self) -> None:
-        for total in (self._sums, self._predicted, self._labelled):
-            total.zero_()
 
     def __call__(self, batch: Batch) -> None:
+        self._optimizer.zero_grad()
         if self._buffers:
             torch._foreach_copy_(self._saved_buffers, self._buffers)
         try:
-            values, finite = self._differentiate(batch) if self._replay is None else self._replayed(self._replay, batch)
+            values = self._differentiate(batch)
+            gradients = [weight.grad for weight in self._weights if weight.grad is not None]
             # The one synchronization of a step: the update must wait for this verdict.
-            if not finite:
+            if not (values.sum() + torch.nn.utils.get_total_norm(gradients)).isfinite():
                 raise FloatingPointError(
                     f"The {'gradient' if values.isfinite().all() else 'loss'} is not finite after "
                     f"{batch.epochs:.2f} epochs. The model keeps its last good weights. Lower the learning rate, "
@@ -65,19 +62,8 @@ class Step:
         """The share of the epoch's labels outside the commonest class."""
         return float((self._labelled.sum() - self._labelled.max()) / self._labelled.sum().clamp_min(1))
 
-    def _replayed(self, replay: Replay[_Recorded], batch: Batch) -> tuple[Tensor, Tensor]:
-        epochs = batch.x.new_full((), float(batch.epochs))
-        outcome, gradients = replay(batch.x, batch.labels, batch.index, epochs)
-        for weight, gradient in zip(self._weights, gradients, strict=True):
-            weight.grad = gradient
-        return outcome
-
-    def _recordable(self, x: Tensor, labels: Tensor, index: Tensor | None, epochs: Tensor) -> _Recorded:
-        return self._differentiate(Batch(x, labels, index, epochs)), [weight.grad for weight in self._weights]
-
-    def _differentiate(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Leaves the batch's gradient on the weights. Returns its loss and penalty, and whether all are finite."""
-        self._optimizer.zero_grad()
+    def _differentiate(self, batch: Batch) -> Tensor:
+        """Leaves the whole batch's gradient on the weights, and returns its loss and penalty."""
         if len(batch.x):
             batch = self._objective.perturb(batch)
             x, labels = self._network.preprocessing.augment(batch.x, batch.labels)
@@ -94,8 +80,7 @@ class Step:
             self._tally(values, batch.labels)
         if ranks.count() > 1:
             self._combine(values)
-        gradients = [weight.grad for weight in self._weights if weight.grad is not None]
-        return values, (values.sum() + torch.nn.utils.get_total_norm(gradients)).isfinite()
+        return values
 
     def _shares(self, labels: Tensor) -> dict[str, Tensor | float]:
         """The factors that turn this rank's means into its part of the user's reduction over the whole batch."""
