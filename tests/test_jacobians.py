@@ -1,4 +1,5 @@
 import copy
+import math
 
 import pytest
 import torch
@@ -61,6 +62,20 @@ def test_replaced_kernels_keep_values_and_both_derivatives(name, budget, monkeyp
     with Kernels():
         logits = model(x.requires_grad_())
     assert_close(torch.autograd.grad(logits[:, 0].sum(), x)[0], expected[:, 0], rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(40, 300), (10, 8, 300)])
+def test_large_dense_layers_pull_back_all_classes_at_once(shape):
+    model = nn.Sequential(nn.Linear(300, 400), nn.Tanh(), nn.Linear(400, 300), nn.Tanh(), mlp(math.prod(shape[1:]), 4))
+    x, oracle = torch.randn(shape), copy.deepcopy(model).double()
+    at, directions = Linearization(model, x), torch.eye(4).expand(len(x), 4, 4)
+    # Not through pull_each, whose fallback to a loop would hide a failure.
+    found, expected = torch.func.vmap(lambda v: at.pull(v, graph=True), 1, 1)(directions), looped(oracle, x.double())
+    assert_close(found, expected.float(), rtol=1e-3, atol=1e-6)
+    found.square().sum().backward()
+    expected.square().sum().backward()
+    for ours, theirs in list(zip(model.parameters(), oracle.parameters(), strict=True))[:4]:
+        assert (ours.grad - theirs.grad).norm() < 1e-3 * theirs.grad.norm()
 
 
 def test_train_mode_batchnorm_gives_each_row_its_own_jacobian():

@@ -76,4 +76,21 @@ class _InInput(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:  # type: ignore[override]
-        return grad, linear(grad, ctx.saved_tensors[0].T), None
+        product = _OverDirections.apply if torch._C._functorch.is_batchedtensor(grad) else linear
+        return grad, product(grad, ctx.saved_tensors[0].T), None
+
+
+class _OverDirections(Function):
+    """`linear` under `vmap`, whose axis just adds rows. Autograd records what the rule does, not this function."""
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        pass
+
+    @staticmethod
+    def forward(x: Tensor, weight: Tensor) -> Tensor:
+        return F.linear(x, weight)
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[int, None], x: Tensor, weight: Tensor) -> tuple[Tensor, int]:
+        return linear(x.movedim(axes[0], 0), weight), 0
