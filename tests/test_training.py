@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -280,3 +282,21 @@ def test_a_non_finite_step_is_not_taken(poison, what, method):
 def test_a_collapse_is_reported():
     with pytest.warns(UserWarning, match="collapsed"):
         ag.ATRMTrainer(new(lr=0.3), eps=1.0, ramp=0).fit(X, Y, **QUICK)
+
+
+@pytest.mark.parametrize("from_loader", [False, True])
+def test_a_model_that_works_only_in_training_is_reported(from_loader):
+    def fit(momentum):
+        model = nn.Sequential(nn.Flatten(), nn.BatchNorm1d(64, momentum=momentum), mlp(64, 10))
+        trainer = ag.ATRMTrainer(wrap(model, (1, 8, 8), 10), eps=0.01)
+        if from_loader:
+            loader = DataLoader(TensorDataset(torch.tensor(X), torch.tensor(Y)), 32)
+            trainer.fit_generator(loader, nb_epochs=4, verbose=False)
+        else:
+            trainer.fit(X, Y, batch_size=32, nb_epochs=4, verbose=False)
+
+    with pytest.warns(UserWarning, match=r"Training accuracy was 9\d%, but predict gets [1-7]\d%"):
+        fit(momentum=0.0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        fit(momentum=0.1)

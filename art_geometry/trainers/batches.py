@@ -12,7 +12,7 @@ from art.data_generators import DataGenerator, PyTorchDataGenerator
 from art.estimators.classification import PyTorchClassifier
 from torch.utils.data import DataLoader, DistributedSampler
 
-from art_geometry.adapter.arrays import check_inputs, check_labels
+from art_geometry.adapter.arrays import check_inputs, check_labels, class_indices
 from art_geometry.adapter.options import require_integer
 from art_geometry.runtime import ranks
 from art_geometry.runtime.modes import seeded
@@ -33,6 +33,7 @@ class ArraySource:
 
     Attributes:
         preview: Inputs from which to set defaults.
+        preview_labels: Their labels.
         shape: The shape against which `eps` and `mask` broadcast.
     """
 
@@ -41,7 +42,7 @@ class ArraySource:
     def __init__(self, classifier: PyTorchClassifier, x: Any, y: Any, batch_size: int, drop_last: bool) -> None:
         require_integer("batch_size", batch_size)
         self.preview = self._x = check_inputs(classifier, x)
-        self._y = check_labels(classifier, y, len(self._x))
+        self.preview_labels = self._y = check_labels(classifier, y, len(self._x))
         self.shape: tuple[int, ...] = self._x.shape
         full, left = divmod(len(self._x), batch_size)
         if drop_last and not full:
@@ -78,7 +79,7 @@ class GeneratorSource:
         self._sampler = getattr(self._batches, "sampler", None)
         self.generator: torch.Generator | None = getattr(self._batches, "generator", None)
         self._held: list[Any] = []
-        self.preview = ranks.from_first(self._preview())
+        self.preview, self.preview_labels = ranks.from_first(self._preview())
         self.shape: tuple[int, ...] = (1, *self.preview.shape[1:])
         self.identity: Any = [self.steps, self.shape]
 
@@ -102,7 +103,7 @@ class GeneratorSource:
         x = check_inputs(self._classifier, batch[0], "generator's x")
         return x, check_labels(self._classifier, batch[1], len(x), "generator's y")
 
-    def _preview(self) -> np.ndarray:
+    def _preview(self) -> tuple[np.ndarray, np.ndarray]:
         batches, count = [], 0
         with seeded(0):  # the same preview, and so the same defaults, when a run resumes
             for batch in self._raw_epoch():
@@ -111,7 +112,8 @@ class GeneratorSource:
                     break
         if not isinstance(self._batches, DataLoader):
             self._held = batches  # such a generator cannot rewind
-        return np.concatenate([x for x, _ in batches if x.shape[1:] == batches[0][0].shape[1:]])
+        alike = [(x, class_indices(y)) for x, y in batches if x.shape[1:] == batches[0][0].shape[1:]]
+        return np.concatenate([x for x, _ in alike]), np.concatenate([y for _, y in alike])
 
 
 def _length(loader: Any) -> int:

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import copy
 import time
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from tqdm.auto import tqdm
 
@@ -20,6 +18,7 @@ from art_geometry.runtime.files import PathLike
 from art_geometry.runtime.modes import module_mode, random_state, set_random_state
 from art_geometry.trainers.batches import Source
 from art_geometry.trainers.objective import Batch, Objective
+from art_geometry.trainers.outcome import check_outcome
 from art_geometry.trainers.step import Step
 from art_geometry.trainers.validation import Validation
 
@@ -98,7 +97,9 @@ class Loop:
         if options.keep_best and self._best is not None:
             self._model.load_state_dict(self._best["weights"])
         self._optimizer.zero_grad()
-        self._report_collapse(collapsed, step.minority_share())
+        if len(self._history) > done:
+            accuracy = 0.0 if options.keep_best else self._history[-1]["accuracy"]  # the best epoch may be another
+            check_outcome(self._network, self._source, collapsed, step.minority_share(), accuracy)
 
     def _train(self, epoch: int, step: Step, progress: tqdm) -> None:
         network, options = self._network, self._options
@@ -130,23 +131,6 @@ class Loop:
             scheduler.step(accuracy if scheduler.mode == "max" else error)
         elif scheduler is not None and self._options.scheduler_interval == "epoch":
             scheduler.step()
-
-    def _report_collapse(self, collapsed: int | None, minority: float) -> None:
-        """A collapse late in the last epoch shows only in the final predictions."""
-        preview = self._source.preview
-        sample = preview[:: -(-len(preview) // 256)]
-        # In very unbalanced data, a sound model too may predict one class for a whole sample.
-        if collapsed is None and minority * len(sample) >= 4:
-            state = random_state()
-            labels = np.unique(self._network.predict(sample))
-            set_random_state(state)
-            collapsed = int(labels[0]) if len(labels) == 1 else None
-        if collapsed is not None and ranks.is_first():
-            warnings.warn(
-                f"Training collapsed: the model predicts class {collapsed} for everything, which looks robust and is "
-                "useless. Lower eps, the penalty's weight or the learning rate, or train for longer.",
-                stacklevel=5,
-            )
 
     def _state(self) -> dict[str, Any]:
         scheduler, generator = self._options.scheduler, self._source.generator
