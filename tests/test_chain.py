@@ -36,10 +36,11 @@ MODELS = {
 
 @pytest.mark.usefixtures("on_device")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("rows", [5, 37])  # 37 are padded to 40
 @pytest.mark.parametrize("name", MODELS)
-def test_a_chain_has_the_models_values_and_gradient(name, dtype):
+def test_a_chain_has_the_models_values_and_gradient(name, rows, dtype):
     shape, build = MODELS[name]
-    model, x = build().to(dtype), torch.randn(5, *shape, dtype=dtype)
+    model, x = build().to(dtype), torch.randn(rows, *shape, dtype=dtype)
     model(2 * x + 1)  # gives BatchNorm statistics of its own
     chain, before = Chain.of(model.eval(), x.ndim), x.clone()
     x.requires_grad_()

@@ -23,6 +23,7 @@ Link = Callable[[Tensor, Tape], Tensor]
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _IDLE = (nn.Identity, nn.Dropout, nn.Dropout2d)
+_SIZE_BITS = 4
 
 
 class Chain:
@@ -57,9 +58,13 @@ class Chain:
         return self._run(x, tape), pull
 
     def _run(self, x: Tensor, tape: Tape) -> Tensor:
+        # oneDNN builds and keeps kernels for each batch size, and a search that drops rows would meet every size.
+        rows = len(x)
+        spare = -rows % 2 ** max(0, rows.bit_length() - _SIZE_BITS) if x.is_cpu else 0
+        x = _resized(x, rows + spare, tape)
         for link in self._links:
             x = link(x, tape)
-        return x
+        return _resized(x, rows, tape)
 
 
 class _Whole(Function):
@@ -72,6 +77,16 @@ class _Whole(Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return ctx.pull(grad), None
+
+
+def _resized(x: Tensor, rows: int, tape: Tape) -> Tensor:
+    """`x` cut, or padded with zeros, to `rows`."""
+    given = len(x)
+    if rows == given:
+        return x
+    if tape is not None:
+        tape.append(lambda grad: _resized(grad, given, None))
+    return x[:rows] if rows < given else torch.cat([x, x.new_zeros(rows - given, *x.shape[1:])])
 
 
 def _is_unaltered(module: nn.Module) -> bool:
