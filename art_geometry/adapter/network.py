@@ -201,7 +201,8 @@ class Network:
         if self.differentiable:
             torch.autograd.grad(logits.sum(), x)
         self.row_bytes = (kernels.activation_bytes + x.nbytes) / len(x)
-        self._least_fast_rows = kernels.least_rows
+        # Channels last speeds up the activations and costs a pass over the weights.
+        self._least_fast_rows = max(kernels.least_rows, kernels.weight_bytes / (2 * self.row_bytes))
 
     def _unit(self) -> Tensor:
         deviation = self.preprocessing.deviation()

@@ -31,7 +31,7 @@ class Linearization:
             with SecondOrderKernels(self.batchnorm) as kernels:
                 logits = f(own_copy)
             self.logits = logits[None] if logits.ndim == 1 and len(x) == 1 else logits  # after a final squeeze()
-        self.activation_bytes = kernels.activation_bytes + x.nbytes
+        self.activation_bytes, self._weight_bytes = kernels.activation_bytes + x.nbytes, kernels.weight_bytes
         if self.logits.ndim != 2 or len(self.logits) != len(x):
             raise ValueError(f"f must return logits of shape ({len(x)}, classes), not {tuple(logits.shape)}.")
         if not self.logits.requires_grad:
@@ -71,7 +71,7 @@ class Linearization:
             return torch.stack([self.pull(v, graph=graph) for v in part.unbind(1)], 1)
 
         # On the CPU vmap saves only Python's overhead, and its copies cost more than that once the passes are large.
-        size = chunk_size(self.x.device, self.activation_bytes)
+        size = chunk_size(self.x.device, self.activation_bytes, self._weight_bytes)
         parts = in_chunks(pull_chunk, cotangents.shape[1], 1 if self.x.is_cpu and size < _LEAST_VECTORIZED else size)
         if graph:
             return torch.cat(list(parts), 1)

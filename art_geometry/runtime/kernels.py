@@ -136,12 +136,13 @@ class MeasuredKernels(Kernels):
 
     Attributes:
         activation_bytes: The size of all results so far.
+        weight_bytes: The size of the convolutions' weights, which oneDNN rearranges on every call.
         least_rows: The batch size from which the replacements gain more than their Python costs.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.activation_bytes, self.least_rows = 0, math.inf
+        self.activation_bytes, self.weight_bytes, self.least_rows = 0, 0, math.inf
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_function__(func, types, args, kwargs)
@@ -152,6 +153,7 @@ class MeasuredKernels(Kernels):
             if func in _RECURRENT:
                 self.least_rows = 0
             elif func is torch.conv2d and output.is_cpu:
+                self.weight_bytes += args[1].nbytes if len(args) > 1 else 0
                 self.least_rows = min(self.least_rows, _WORTH_CHANNELS_LAST * rows_per_value)
             elif func is F.linear and len(args) > 1 and output.is_cpu and products.AVAILABLE:
                 per_value = args[1].shape[-1]
