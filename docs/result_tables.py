@@ -32,7 +32,7 @@ def fast_protocol(held_out):
             times = [f"{r['reference_seconds']:.0f}", f"{r['seconds']:.1f}", f"{r['speedup']:.1f}"]
             rows.append(
                 [
-                    name,
+                    name + (f" ({r['release']})" if "release" in r else ""),
                     r["kind"],
                     *(str(r[k]) for k in ("points", "reference", "ours")),
                     *times,
@@ -106,12 +106,24 @@ def speed(task, pairs, shown):
     return Table(header[:width], [row[:width] for row in rows]).markdown()
 
 
+def command_line():
+    times = {key: result["ms"][0] / 1000 for key, result in stored("speed-cpu")["cli small 100"].items()}
+    return Table(["Command", *times], [["Seconds", *(f"{value:.2f}" for value in times.values())]]).markdown()
+
+
 def scaling():
+    results = stored("scaling-cpu")
+    leak, jacobian = results.pop("200 calls of generate"), results.pop("224 x 224 Jacobian")
     rows = [
-        [name, ", ".join(f"{key.replace('_', ' ')}: {value}" for key, value in r.items())]
-        for name, r in stored("scaling-cpu").items()
+        [name, *(" / ".join(map(str, r[key])) for key in ("points", "seconds", "working_mib"))]
+        for name, r in results.items()
     ]
-    return Table(["Call", "Measured"], rows).markdown()
+    return (
+        f"{Table(['Call', 'Points', 'Seconds', 'Working MiB'], rows).markdown()}\n\n"
+        f"Over 200 calls of `generate`, the process grew by {leak['growth_mib']} MiB. The Jacobian of ResNet-18 with 1,000 "
+        f"classes at 224 x 224 took {jacobian['seconds']} s and at most {jacobian['peak_mib']} MiB, of which "
+        f"{jacobian['result_mib']} are the result."
+    )
 
 
 def paper(name):
@@ -147,5 +159,6 @@ TABLES = {
         ["standard", "fast", "pyautoattack"],
     ),
     "profile": partial(speed, "profile", [("ours", "loop"), ("ours", "jacrev")], ["ours", "loop"]),
+    "cli": command_line,
     "scaling": scaling,
-} | {name: partial(paper, name) for name in ("iso-table1", "atrm-table1")}
+} | {name: partial(paper, name) for name in ("iso-table1", "iso-figure3", "atrm-table1")}
