@@ -120,8 +120,8 @@ def scaling():
     ]
     return (
         f"{Table(['Call', 'Points', 'Seconds', 'Working MiB'], rows).markdown()}\n\n"
-        f"Over 200 calls of `generate`, the process grew by {leak['growth_mib']} MiB. The Jacobian of ResNet-18 with 1,000 "
-        f"classes at 224 x 224 took {jacobian['seconds']} s and at most {jacobian['peak_mib']} MiB, of which "
+        f"Over 200 calls of `generate`, the process grew by {leak['growth_mib']} MiB. The Jacobian of ResNet-18 with "
+        f"1,000 classes at 224 x 224 took {jacobian['seconds']} s and at most {jacobian['peak_mib']} MiB, of which "
         f"{jacobian['result_mib']} are the result."
     )
 
