@@ -23,11 +23,11 @@ _HOMES = {
     "evaluate": "evaluation.api",
     "robustness_curve": "evaluation.api",
     "profile": "evaluation.profiles",
-    "compare": "evaluation.comparison",
-    "Comparison": "evaluation.comparison",
-    "Profile": "evaluation.profiles",
-    "Report": "evaluation.report",
-    "RobustnessCurve": "evaluation.curve",
+    "compare": "reporting.comparison",
+    "Comparison": "reporting.comparison",
+    "Profile": "reporting.profile",
+    "Report": "reporting.report",
+    "RobustnessCurve": "reporting.curve",
 }
 __all__ = list(_HOMES)
 
@@ -39,12 +39,12 @@ if TYPE_CHECKING:
     from art_geometry.attacks.standard import StandardAutoAttack as StandardAutoAttack
     from art_geometry.evaluation.api import evaluate as evaluate
     from art_geometry.evaluation.api import robustness_curve as robustness_curve
-    from art_geometry.evaluation.comparison import Comparison as Comparison
-    from art_geometry.evaluation.comparison import compare as compare
-    from art_geometry.evaluation.curve import RobustnessCurve as RobustnessCurve
-    from art_geometry.evaluation.profiles import Profile as Profile
     from art_geometry.evaluation.profiles import profile as profile
-    from art_geometry.evaluation.report import Report as Report
+    from art_geometry.reporting.comparison import Comparison as Comparison
+    from art_geometry.reporting.comparison import compare as compare
+    from art_geometry.reporting.curve import RobustnessCurve as RobustnessCurve
+    from art_geometry.reporting.profile import Profile as Profile
+    from art_geometry.reporting.report import Report as Report
     from art_geometry.trainers.atrm import ATRMTrainer as ATRMTrainer
     from art_geometry.trainers.base import Trainer as Trainer
     from art_geometry.trainers.distillation import DistillationTrainer as DistillationTrainer

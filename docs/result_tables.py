@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from art_geometry.evaluation.tables import Table
+from art_geometry.reporting.tables import Table
 from benchmarks.common import RESULTS, stored
 from benchmarks.timing import ratio
 

@@ -20,7 +20,7 @@ def _seed():
 @pytest.fixture
 def bfloat16(monkeypatch):
     """Lets mixed precision run on any CPU."""
-    monkeypatch.setattr("art_geometry.adapter.network.has_bfloat16", lambda device: True)
+    monkeypatch.setattr("art_geometry.runtime.speedups.has_bfloat16", lambda device: True)
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import art_geometry as ag
+from art_geometry.runtime import ranks
 from tests.support import DEVICE, digits, digits_classifier, mlp, weights, wrap
 
 
@@ -33,6 +34,5 @@ def job(folder, rank=0, die=False):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    torch.distributed.init_process_group("gloo")
-    job(Path(sys.argv[1]), torch.distributed.get_rank(), "die" in sys.argv)
-    torch.distributed.destroy_process_group()
+    with ranks.torchrun_group(ranks.start_device(DEVICE)):  # NCCL on GPUs, gloo on CPUs
+        job(Path(sys.argv[1]), ranks.index(), "die" in sys.argv)

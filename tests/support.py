@@ -78,4 +78,4 @@ def weights(classifier):
 
 
 def titles(report):
-    return {warning.split(":")[0] for warning in report.warnings}
+    return {warning.kind.value for warning in report.warnings}

@@ -72,7 +72,7 @@ def test_a_killed_run_resumes_bit_for_bit(make, by_loader, tmp_path):
         weights(resumed.classifier), weights(whole.classifier), rtol=0, atol=1e-3 * (DEVICE != "cpu")
     )
     assert remainder.used < 0.7 * counter.used and len(resumed.history) == 6
-    assert torch.load(path, weights_only=True)["version"] == 1
+    assert torch.load(path, weights_only=True)["version"] == 2
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_another_runs_checkpoint_is_refused_and_left_intact(make, change, cause,
 
 
 @pytest.mark.parametrize(
-    "content", [b"notes", {"weight": torch.ones(1)}, {"format": "art_geometry.checkpoint", "version": 2}]
+    "content", [b"notes", {"weight": torch.ones(1)}, {"format": "art_geometry.checkpoint", "version": 3}]
 )
 def test_a_foreign_file_is_refused_and_left_intact(content, tmp_path):
     path = tmp_path / "run.pt"

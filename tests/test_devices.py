@@ -1,14 +1,10 @@
 """Meta tensors have no values, so reading one raises, and so does mixing one with a tensor left on the CPU."""
 
-from functools import partial
-
 import pytest
 import torch
 from torch import nn
 
-from art_geometry.adapter.network import Network
-from art_geometry.attacks.atrm_search import ATRMOptions, ATRMSearch
-from art_geometry.geometry import ThreatModel, hessian_vector_product, isometry_penalty, jacobian
+from art_geometry.geometry import hessian_vector_product, isometry_penalty, jacobian
 from art_geometry.runtime import chunks
 
 
@@ -32,20 +28,6 @@ def test_the_penalty_stays_on_the_device_and_reads_no_value(probes, options):
 def test_derivatives_stay_on_the_device():
     model, x, labels = problem()
     assert jacobian(model, x).is_meta and hessian_vector_product(model, x, labels, x).is_meta
-
-
-@pytest.mark.parametrize("norm", [1, 2, 3, torch.inf])
-@pytest.mark.parametrize(
-    "options", [{}, {"metric": "hessian", "lanczos_steps": 2}, {"sigma": 1.0, "decay": 0.5}], ids=str
-)
-def test_the_atrm_loop_stays_on_the_device_and_reads_no_value(norm, options):
-    model, x, labels = problem()
-    model.logits, model.unit, model.differentiable = model.eval().forward, x.new_ones(()), True
-    model.nb_classes, model._is_bare = 5, False
-    model.gradient = partial(Network.gradient, model)
-    threat = ThreatModel(norm, x.new_ones(1, 1, 1, 1), (x.new_zeros(()), x.new_ones(())))
-    search = ATRMSearch(model, ATRMOptions(max_iter=2, num_random_init=1, **options), x, labels, threat, threat.radius)
-    assert search.run().x_adv.is_meta
 
 
 def test_chunks_on_a_gpu_follow_its_free_memory(monkeypatch):

@@ -10,8 +10,10 @@ from torch import nn
 
 import art_geometry as ag
 from art_geometry.adapter.network import Network
-from art_geometry.attacks.margin_search import SECOND_LOOK, SHORT, MarginSearch
 from art_geometry.geometry import ThreatModel
+from art_geometry.runtime.speedups import Workload
+from art_geometry.search.margin import SECOND_LOOK, SHORT, MarginSearch
+from art_geometry.search.stages import Points
 from tests.support import DEVICE, Apply, accuracy, digits, digits_classifier, distances, linear, titles, wrap
 
 X, Y = (part[:100] for part in digits()[2:])
@@ -82,7 +84,7 @@ def test_other_ranges_and_saturated_outputs_give_the_same_verdicts(bfloat16):
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="about CPUs")
 def test_a_cpu_without_bfloat16_stays_in_float32_and_says_so(monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_f": True})
     report = evaluate(digits_classifier(), mixed_precision=True)
     assert not report.settings["mixed_precision"] and (report.x_adv == evaluate(digits_classifier()).x_adv).all()
 
@@ -233,7 +235,8 @@ def test_a_flip_by_a_restart_sends_near_survivors_to_their_other_targets():
     network = Network(wrap(Apply(logits), (4,), 10, lr=None, clip_values=None), np.zeros((2, 4)))
     x, labels = network.tensor([[0, 0, 0, 7.5]] + [[0, 0, 0, 20]] * 5), network.labels(np.zeros(6))
     threat = ThreatModel(np.inf, network.tensor([[1, 1, 1, 0]]))
-    earlier = MarginSearch(network, x, labels, threat).run(SHORT).margin
+    model, points = network.for_search(Workload(6, 6)), Points(x, labels, threat, np.arange(6))
+    earlier = MarginSearch(model, points).run(SHORT).margin
     np.testing.assert_allclose(earlier.cpu(), 0.05, atol=1e-5)
-    assert (MarginSearch(network, x, labels, threat).run(SECOND_LOOK).margin < 0).tolist() == [True] + [False] * 5
-    assert (MarginSearch(network, x, labels, threat).restart_until_settled(earlier).margin < 0).all()
+    assert (MarginSearch(model, points).run(SECOND_LOOK).margin < 0).tolist() == [True] + [False] * 5
+    assert (MarginSearch(model, points).restart_until_settled(earlier).margin < 0).all()

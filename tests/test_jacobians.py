@@ -1,5 +1,4 @@
 import copy
-import math
 
 import pytest
 import torch
@@ -10,9 +9,8 @@ from torch.testing import assert_close
 from art_geometry.geometry import hessian_vector_product, isometry_penalty, jacobian
 from art_geometry.geometry.jacobians import Linearization
 from art_geometry.runtime import chunks
-from art_geometry.runtime.kernels import Kernels
 from tests import oracles
-from tests.support import Apply, mlp
+from tests.support import mlp
 
 pytestmark = pytest.mark.usefixtures("on_device")
 
@@ -21,61 +19,6 @@ def looped(model, x):
     x = x.clone().requires_grad_()
     logits = model(x)
     return torch.stack([torch.autograd.grad(column.sum(), x, create_graph=True)[0] for column in logits.T], 1)
-
-
-def image_net(*layers):
-    flatten = Apply(lambda h: h.view(len(h), -1))
-    return nn.Sequential(*layers, flatten, nn.LazyLinear(64), nn.Tanh(), nn.Linear(64, 3))
-
-
-# Wide enough for every replaced kernel to come into play.
-NETWORKS = {
-    "lenet": (
-        1,
-        lambda: image_net(nn.Conv2d(1, 16, 3), nn.ReLU(), nn.Conv2d(16, 32, 3), nn.ReLU(), nn.MaxPool2d(2)),
-    ),
-    "strided": (1, lambda: image_net(nn.Conv2d(1, 8, (4, 3), (3, 2), (1, 2), 2), nn.GELU(), nn.Conv2d(8, 8, 4, 3, 1))),
-    "grouped": (
-        3,
-        lambda: image_net(nn.Conv2d(3, 6, 3, 2, groups=3), nn.GroupNorm(2, 6), nn.MaxPool2d(3, 2, 1, ceil_mode=True)),
-    ),
-    "padded": (
-        3,
-        lambda: image_net(nn.Conv2d(3, 4, 3, padding="same"), nn.Conv2d(4, 4, 3, 1, 1, padding_mode="reflect")),
-    ),
-    "batchnorm": (3, lambda: image_net(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(True), nn.MaxPool2d(2)).eval()),
-}
-
-
-@pytest.mark.parametrize("name", NETWORKS)
-@pytest.mark.parametrize("budget", [2**30, 2**20], ids=["vmap", "loop"])
-def test_replaced_kernels_keep_values_and_both_derivatives(name, budget, monkeypatch):
-    monkeypatch.setattr(chunks, "_CPU_BYTES", budget)
-    channels, build = NETWORKS[name]
-    model, x = build(), torch.randn(24, channels, 24, 24)
-    expected = looped(model, x)
-    found = Linearization(model, x).pull_each(torch.eye(3).expand(24, 3, 3), graph=True)
-    assert_close(found, expected, rtol=1e-3, atol=1e-6)
-    weights = list(model.parameters())[:-1]
-    for ours, theirs in zip(*(torch.autograd.grad(J.square().sum(), weights) for J in (found, expected)), strict=True):
-        assert (ours - theirs).norm() < 1e-3 * theirs.norm()
-    with Kernels():
-        logits = model(x.requires_grad_())
-    assert_close(torch.autograd.grad(logits[:, 0].sum(), x)[0], expected[:, 0], rtol=1e-3, atol=1e-6)
-
-
-@pytest.mark.parametrize("shape", [(40, 300), (10, 8, 300)])
-def test_large_dense_layers_pull_back_all_classes_at_once(shape):
-    model = nn.Sequential(nn.Linear(300, 400), nn.Tanh(), nn.Linear(400, 300), nn.Tanh(), mlp(math.prod(shape[1:]), 4))
-    x, oracle = torch.randn(shape), copy.deepcopy(model).double()
-    at, directions = Linearization(model, x), torch.eye(4).expand(len(x), 4, 4)
-    # Not through pull_each, whose fallback to a loop would hide a failure.
-    found, expected = torch.func.vmap(lambda v: at.pull(v, graph=True), 1, 1)(directions), looped(oracle, x.double())
-    assert_close(found, expected.float(), rtol=1e-3, atol=1e-6)
-    found.square().sum().backward()
-    expected.square().sum().backward()
-    for ours, theirs in list(zip(model.parameters(), oracle.parameters(), strict=True))[:4]:
-        assert (ours.grad - theirs.grad).norm() < 1e-3 * theirs.grad.norm()
 
 
 def test_train_mode_batchnorm_gives_each_row_its_own_jacobian():

@@ -7,7 +7,8 @@ import scipy.io
 import torch
 from torchvision import datasets
 
-from art_geometry.recipes import data, experiments, networks, studies
+from art_geometry.loading import data
+from art_geometry.recipes import experiments, networks, studies
 from art_geometry.recipes.reproduce import reproduce
 from art_geometry.recipes.runs import Options, Run
 from art_geometry.trainers.base import Trainer

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 import art_geometry as ag
-from art_geometry.evaluation import storage
+from art_geometry.reporting import storage
 from tests import released
 from tests.support import accuracy, weights
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from art_geometry.geometry import ThreatModel, rows
+from art_geometry.geometry import ThreatModel, vectors
 from tests.support import DEVICE
 
 norms = st.sampled_from([1, 1.5, 2, 3, 50, math.inf])
@@ -43,6 +43,6 @@ def test_points_just_outside_are_not_contained(seed, norm):
 def test_steepest_attains_the_dual_norm_at_any_scale(seed, norm, scale):
     gradient = setting(seed, norm, False)[0] - 0.4
     dual = 1 if norm == math.inf else math.inf if norm == 1 else norm / (norm - 1)
-    direction = rows.steepest(scale * gradient, norm)
-    assert_close(rows.dot(direction, gradient), torch.linalg.vector_norm(gradient, dual, dim=1))
-    assert_close(rows.length(direction, norm), torch.ones_like(gradient[:, 0]))
+    direction = vectors.steepest(scale * gradient, norm)
+    assert_close(vectors.dot(direction, gradient), torch.linalg.vector_norm(gradient, dual, dim=1))
+    assert_close(vectors.length(direction, norm), torch.ones_like(gradient[:, 0]))

@@ -7,15 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from art_geometry.adapter.network import Network
 from art_geometry.geometry.jacobians import Linearization, Model
-from art_geometry.runtime.modes import module_mode, seeded
+from art_geometry.runtime.modes import module_mode
+from art_geometry.runtime.randomness import seeded
+
+# Dynamic quantization scales by the batch, and moves a logit by a percent or so of their range.
+_MOST_BATCH_EFFECT = 0.05
 
 
 def require_gradient(network: Network) -> None:
-    if not network.differentiable:
+    if not network.trial.differentiable:
         raise ValueError(
             "The classifier's output has no gradient in its input: the model detaches it, or runs under no_grad. "
             "Remove that, or use evaluate, whose black-box attack needs no gradient."
@@ -23,12 +26,26 @@ def require_gradient(network: Network) -> None:
 
 
 def require_independent_rows(network: Network) -> None:
-    for name, module in network.classifier.model.named_modules():
-        if isinstance(module, _BatchNorm) and module.running_mean is None:
-            raise ValueError(
-                f"Layer {name!r} normalizes by the batch even when predicting, so a point has no prediction of its "
-                "own. Build it with track_running_stats=True."
-            )
+    """The trial's last row has no cotangent, so it should have no gradient. Nor should its company change a row."""
+    trial = network.trial
+    with torch.no_grad(), seeded(0):
+        alone = network.logits(trial.sample[:1].expand_as(trial.sample))[0]
+        noise = (network.logits(trial.sample) - trial.reference.logits).abs().max()
+    effect = (alone - trial.reference.logits[0]).abs().max()
+    spread = trial.reference.logits.max() - trial.reference.logits.min()
+    leaks = trial.differentiable and trial.reference.gradients[0][-1].nan_to_num(0).any()
+    if leaks or effect > _MOST_BATCH_EFFECT * spread + 4 * noise:
+        raise ValueError(
+            "The model mixes the rows of a batch even when predicting, so a point has no prediction of its own. "
+            "Normalize by fixed statistics; for BatchNorm, build it with track_running_stats=True."
+        )
+
+
+def require_atrm_derivatives(network: Network, metric: str) -> None:
+    if metric == "euclidean":
+        require_gradient(network)
+    else:
+        require_second_derivative(network, training=False, remedy="pass metric='euclidean'")
 
 
 def require_trainable_jacobian(network: Network, freeze_batchnorm: bool, remedy: str) -> None:
@@ -43,12 +60,11 @@ def require_second_derivative(network: Network, *, training: bool, remedy: str) 
             f"The numpy defence {names[0]} has no second derivative. Use a PyTorch version of it, or {remedy}."
         )
     f = network.training_logits if training else network.logits
-    with network.full_precision():
-        if fault := _fault(f, network.sample):
-            raise ValueError(
-                f"{_culprit(network, f)} {fault}. Write it with plain torch operations (in an autograd "
-                f"function, its backward too), or {remedy}."
-            )
+    if fault := _fault(f, network.sample):
+        raise ValueError(
+            f"{_culprit(network, f)} {fault}. Write it with plain torch operations (in an autograd function, its "
+            f"backward too), or {remedy}."
+        )
 
 
 def _fault(f: Model, x: Tensor) -> str | None:

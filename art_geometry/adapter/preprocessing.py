@@ -18,7 +18,7 @@ from art.preprocessing.standardisation_mean_std.pytorch import StandardisationMe
 from art.preprocessing.standardisation_mean_std.utils import broadcastable_mean_std
 from torch import Tensor
 
-Step = Callable[[Tensor], Tensor]
+Transform = Callable[[Tensor], Tensor]
 _STANDARDISATION = (StandardisationMeanStd, StandardisationMeanStdPyTorch)
 
 
@@ -35,14 +35,13 @@ class Preprocessing:
         augmenting = max((i + 1 for i, operation in enumerate(fitting) if not operation.apply_predict), default=0)
         self._augmenting, self._training = fitting[:augmenting], fitting[augmenting:]
         self.has_defences = any(not isinstance(operation, _STANDARDISATION) for operation in operations)
-        self.is_idle = all(map(_is_identity, operations))
 
     @cached_property
-    def for_prediction(self) -> Step:
+    def for_prediction(self) -> Transform:
         return self._chain(self._predicting)
 
     @cached_property
-    def for_training(self) -> Step:
+    def for_training(self) -> Transform:
         return self._chain(self._training)
 
     def numpy_steps(self, *, training: bool) -> list[str]:
@@ -69,7 +68,7 @@ class Preprocessing:
                 inputs, y = (_like(x, array) for array in operation(inputs.cpu().numpy(), y.cpu().numpy()))
         return inputs.to(x.dtype), y.to(x.dtype)
 
-    def _chain(self, operations: list[Preprocessor]) -> Step:
+    def _chain(self, operations: list[Preprocessor]) -> Transform:
         steps = [self._differentiable(operation) for operation in operations if not _is_identity(operation)]
 
         def run(x: Tensor) -> Tensor:
@@ -80,7 +79,7 @@ class Preprocessing:
 
         return run
 
-    def _differentiable(self, operation: Any) -> Step:
+    def _differentiable(self, operation: Any) -> Transform:
         if type(operation) in _STANDARDISATION:
             mean, std = self._mean_and_std(operation)
             return lambda x: (x - mean) / std

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import warnings
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
 from art_geometry.adapter.arrays import as_numeric
+from art_geometry.adapter.network import Network
 from art_geometry.geometry import ThreatModel
-
-if TYPE_CHECKING:
-    from art_geometry.adapter.network import Network
+from art_geometry.search.stages import Points
 
 
 def parse_norm(norm: Any) -> float:
@@ -51,6 +51,26 @@ def threat_model(network: Network, shape: tuple[int, ...], norm: Any, eps: Any, 
     return ThreatModel(parse_norm(norm), radii(network, eps, "eps", mask, shape), network.box)
 
 
-def scalar_eps(threat: ThreatModel) -> float | None:
-    """The one eps of every sample and feature, if there is one."""
-    return float(threat.radius.max()) if threat.radius.min() == threat.radius.max() else None
+def points_of(network: Network, x: np.ndarray, labels: np.ndarray, threat: ThreatModel, rows: np.ndarray) -> Points:
+    """Some `rows` of the user's data, on the device."""
+    return Points(network.tensor(x[rows]), network.labels(labels[rows]), threat[network.labels(rows)], rows)
+
+
+def check_eps_step(eps_step: Any) -> None:
+    if eps_step is not None and not non_negative(eps_step, "eps_step").any():
+        raise ValueError("eps_step must be positive, or None to derive it from eps.")
+
+
+def step_in_radii(network: Network, shape: tuple[int, ...], owner: Any) -> torch.Tensor | None:
+    """An attack's or a trainer's `eps_step` as a share of its `eps`, shaped like a threat model's radius."""
+    if owner.eps_step is None:
+        return None
+    step, radius = per_feature(owner.eps_step, "eps_step", shape), per_feature(owner.eps, "eps", shape)
+    share = step / np.where(radius > 0, radius, np.inf)
+    if ((share * owner.max_iter < 1 - 1e-6) & (radius > 0)).any():
+        warnings.warn(
+            f"{owner.max_iter} steps of eps_step cannot reach eps, so the attack is weaker than eps suggests. "
+            "Raise eps_step or max_iter, or leave eps_step=None.",
+            stacklevel=4,
+        )
+    return network.tensor(share)

@@ -1,1 +1,1 @@
-"""Searches on tensors, and the ART attacks over them."""
+"""Thin ART classes over the searches."""

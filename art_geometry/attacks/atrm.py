@@ -9,10 +9,15 @@ from art.estimators.classification import PyTorchClassifier
 from art.summary_writer import SummaryWriter
 from torch import Tensor
 
+from art_geometry.adapter.capabilities import require_atrm_derivatives
 from art_geometry.adapter.network import Network
-from art_geometry.attacks.atrm_search import ATRMOptions, ATRMSearch
-from art_geometry.attacks.base import Attack, BatchSearch, Found
+from art_geometry.adapter.threats import check_eps_step, step_in_radii
+from art_geometry.attacks.base import Attack, Search
 from art_geometry.geometry import ThreatModel
+from art_geometry.runtime.speedups import MixedPrecision
+from art_geometry.search.atrm import ATRMOptions, ATRMSearch
+from art_geometry.search.model import SearchModel
+from art_geometry.search.stages import Found, Points
 
 
 class ATRMAttack(Attack):
@@ -30,7 +35,7 @@ class ATRMAttack(Attack):
             that many gradient steps, and a fifth as many long steps under the metric, and keeps the best point.
         targeted: Move towards the classes in `y`.
         num_random_init: The number of random starts in the ball; 0 starts at the input.
-        batch_size: The most samples attacked together. It does not change the result.
+        batch_size: The most samples attacked together. Apart from rounding, it does not change the result.
         metric: "bfgs" is the paper's Algorithm 2, "hessian" its Eq. 14, and "euclidean" the plain gradient.
         sigma: The radius of the Riemannian ball (Eq. 16), with inputs in units of their range. `eps` still caps.
         mask: Zero on the features that must not change, shared or per sample.
@@ -40,7 +45,8 @@ class ATRMAttack(Attack):
             are exact; for any network, as many as it has input features.
         outputs: "logits", "log_probabilities" or "probabilities", where "auto" mistakes what the model returns.
         threshold: The probability of class 1 above which a binary model predicts it. None is 0.5.
-        mixed_precision: Search in bfloat16.
+        mixed_precision: "auto" searches in bfloat16 where that is native, quicker and close to the plain gradient,
+            and finishes in full precision near the boundary. True asks for it on any size of job, and False never.
         summary_writer: As in ART. It receives each step's ascent direction as the gradient.
         verbose: Show a progress bar.
     """
@@ -48,9 +54,10 @@ class ATRMAttack(Attack):
     attack_params = [  # noqa: RUF012
         *Attack.attack_params,
         *("eps_step", "max_iter", "num_random_init", "metric", "sigma", "decay", "damping", "lanczos_steps"),
-        *("mixed_precision", "summary_writer"),
+        "summary_writer",
     ]
-    _can_target = True
+    _can_target, _chunks_itself = True, False
+    eps_step: Any
 
     def __init__(
         self,
@@ -67,43 +74,61 @@ class ATRMAttack(Attack):
         sigma: float | None = None,
         mask: np.ndarray | None = None,
         decay: float | None = None,
-        damping: float = 0.1,
-        lanczos_steps: int = 10,
+        damping: float = ATRMOptions.damping,
+        lanczos_steps: int = ATRMOptions.lanczos_steps,
         outputs: str = "auto",
         threshold: float | None = None,
-        mixed_precision: bool = False,
+        mixed_precision: MixedPrecision = "auto",
         summary_writer: str | bool | SummaryWriter = False,
         verbose: bool = True,
         **unknown: Any,
     ) -> None:
-        given = locals()
-        super().__init__(estimator, unknown, **{name: given[name] for name in self.attack_params})
+        super().__init__(
+            estimator,
+            unknown,
+            norm=norm,
+            eps=eps,
+            targeted=targeted,
+            batch_size=batch_size,
+            mask=mask,
+            outputs=outputs,
+            threshold=threshold,
+            mixed_precision=mixed_precision,
+            verbose=verbose,
+            eps_step=eps_step,
+            max_iter=max_iter,
+            num_random_init=num_random_init,
+            metric=metric,
+            sigma=sigma,
+            decay=decay,
+            damping=damping,
+            lanczos_steps=lanczos_steps,
+            summary_writer=summary_writer,
+        )
 
     def _check_params(self) -> None:
         super()._check_params()
-        ATRMOptions.of(self)
+        check_eps_step(self.eps_step)
+        self._passes_per_point = ATRMOptions.of(self).passes
 
-    def _rows_per_search(self, network: Network) -> int:
-        return min(self.batch_size, network.rows_per_pass())
-
-    def _prepare(self, network: Network, x: np.ndarray, threat: ThreatModel) -> BatchSearch:
+    def _prepare(self, network: Network, x: np.ndarray, threat: ThreatModel) -> Search:
         options, writer = ATRMOptions.of(self), self.summary_writer
-        options.check_network(network)
-        step = options.step_in_radii(network, x.shape, self.eps)
+        require_atrm_derivatives(network, options.metric)
+        step = step_in_radii(network, x.shape, self)
 
-        def search(batch: Tensor, labels: Tensor, rows: slice) -> Found:
+        def search(model: SearchModel, points: Points) -> Found:
             def observe(iteration: int, x_adv: Tensor, direction: Tensor) -> None:
                 writer.update(
-                    batch_id=rows.start,
+                    batch_id=int(points.rows[0]),
                     global_step=iteration,
                     grad=direction.cpu().numpy(),
                     estimator=self.estimator,
                     x=x_adv.cpu().numpy(),
-                    y=np.eye(network.nb_classes, dtype=np.float32)[labels.cpu().numpy()],
+                    y=np.eye(network.nb_classes, dtype=np.float32)[points.labels.cpu().numpy()],
                     targeted=self.targeted,
                 )
 
-            own_step = step if len(step) == 1 else step[rows]
-            return ATRMSearch(network, options, batch, labels, threat[rows], own_step).run(writer and observe)
+            own_step = step if step is None or len(step) == 1 else step[network.labels(points.rows)]
+            return ATRMSearch(model, options, points, own_step).run(writer and observe)
 
         return search

@@ -5,51 +5,40 @@ from __future__ import annotations
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from art.attacks import EvasionAttack
 from art.estimators.classification import PyTorchClassifier
 from art.summary_writer import SummaryWriter, SummaryWriterDefault
-from torch import Tensor
-from tqdm.auto import tqdm
 
 from art_geometry.adapter.arrays import check_inputs, check_labels, class_indices
-from art_geometry.adapter.network import Network, check_classifier
-from art_geometry.adapter.options import refuse_unknown, require_choice, require_integer
+from art_geometry.adapter.keywords import refuse_unknown
+from art_geometry.adapter.network import Network, check_classifier, opened
 from art_geometry.adapter.outputs import check_output_options
-from art_geometry.adapter.threats import non_negative, parse_norm, threat_model
+from art_geometry.adapter.threats import non_negative, parse_norm, points_of, threat_model
 from art_geometry.geometry import ThreatModel
 from art_geometry.runtime import ranks
+from art_geometry.runtime.arguments import require_choice, require_integer
 from art_geometry.runtime.chunks import in_chunks
-from art_geometry.runtime.modes import frozen
+from art_geometry.runtime.speedups import MixedPrecision, Workload
+from art_geometry.search.model import SearchModel
+from art_geometry.search.stages import Found, Points
 
-
-class Found(NamedTuple):
-    """A search's result for each row.
-
-    Attributes:
-        x_adv: Its best point.
-        margin: The margin left there over the clean one: at most 0 once flipped, NaN if the search does not tell.
-        failed: Whether the search met a non-finite value.
-        flat: Whether every gradient was zero.
-    """
-
-    x_adv: Tensor
-    margin: Tensor | None = None
-    failed: Tensor | None = None
-    flat: Tensor | None = None
-
-
-BatchSearch = Callable[[Tensor, Tensor, slice], Found]
+Search = Callable[[SearchModel, Points], Found]
 
 
 class Attack(EvasionAttack):
     """Subclasses check their own parameters in `_check_params` and give the search in `_prepare`."""
 
-    attack_params = ["norm", "eps", "targeted", "batch_size", "mask", "outputs", "threshold", "verbose"]  # noqa: RUF012
+    attack_params = [  # noqa: RUF012
+        *("norm", "eps", "targeted", "batch_size", "mask"),
+        *("outputs", "threshold", "mixed_precision", "verbose"),
+    ]
     _estimator_requirements = (PyTorchClassifier,)
     _can_target = False
+    _passes_per_point: Any = 100  # roughly, to tell whether speed-ups are worth their check
+    _chunks_itself = True
 
     norm: Any
     eps: Any
@@ -57,8 +46,8 @@ class Attack(EvasionAttack):
     batch_size: int
     outputs: str
     threshold: float | None
+    mixed_precision: MixedPrecision
     verbose: bool
-    mixed_precision = False
 
     def __init__(self, estimator: PyTorchClassifier, unknown: dict[str, Any], **params: Any) -> None:
         refuse_unknown(unknown, type(self), type(self).__name__)
@@ -93,21 +82,21 @@ class Attack(EvasionAttack):
         if y is None and self.targeted:
             raise ValueError("y must hold the target classes of a targeted attack.")
         labels = None if y is None else class_indices(check_labels(self.estimator, y, len(x)))
-        network = Network(
-            self.estimator, x, outputs=self.outputs, threshold=self.threshold, mixed_precision=self.mixed_precision
-        )
         mask = self.mask if kwargs.get("mask") is None else kwargs["mask"]
-        x_adv, failed, flat = np.empty(x.shape, network.numpy_dtype), 0, 0
-        quiet = not (self.verbose and ranks.is_first())
-        with frozen(network.model):
-            search = self._prepare(network, x, threat_model(network, x.shape, self.norm, self.eps, mask))
+        with opened(self.estimator, x, outputs=self.outputs, threshold=self.threshold) as network:
+            threat = threat_model(network, x.shape, self.norm, self.eps, mask)
+            search = self._prepare(network, x, threat)
+            labels = network.predict(x).clip(0) if labels is None else labels
+            workload = Workload(per_pass=min(len(x), self.batch_size), total=len(x) * self._passes_per_point)
+            model = network.for_search(workload, self.mixed_precision)
 
             def attack(rows: slice) -> tuple[slice, Found]:
-                classes = network.predict(x[rows]).clip(0) if labels is None else labels[rows]
-                return rows, search(network.tensor(x[rows]), network.labels(classes), rows)
+                return rows, search(model, points_of(network, x, labels, threat, np.arange(rows.start, rows.stop)))
 
-            with tqdm(total=len(x), desc=type(self).__name__, unit="point", disable=quiet, leave=False) as progress:
-                for rows, found in in_chunks(attack, len(x), self._rows_per_search(network)):
+            size = self.batch_size if self._chunks_itself else min(self.batch_size, model.chunk_size)
+            x_adv, failed, flat = np.empty(x.shape, network.numpy_dtype), 0, 0
+            with ranks.progress_bar(len(x), type(self).__name__, self.verbose) as progress:
+                for rows, found in in_chunks(attack, len(x), size):
                     x_adv[rows] = found.x_adv.detach().cpu().numpy()
                     failed += 0 if found.failed is None else int(found.failed.sum())
                     flat += 0 if found.flat is None else int(found.flat.sum())
@@ -124,11 +113,8 @@ class Attack(EvasionAttack):
         return x_adv
 
     @abstractmethod
-    def _prepare(self, network: Network, x: np.ndarray, threat: ThreatModel) -> BatchSearch:
-        """Refuses what the attack cannot do, and returns its search on (inputs, labels, their rows in `x`)."""
-
-    def _rows_per_search(self, network: Network) -> int:
-        return self.batch_size
+    def _prepare(self, network: Network, x: np.ndarray, threat: ThreatModel) -> Search:
+        """Refuses what the attack cannot do, and returns its search on one batch."""
 
     def _check_params(self) -> None:
         parse_norm(self.norm)
@@ -137,6 +123,7 @@ class Attack(EvasionAttack):
             non_negative(self.mask, "mask")
         require_integer("batch_size", self.batch_size)
         require_choice("targeted", self.targeted, (False, True) if self._can_target else (False,))
+        require_choice("mixed_precision", self.mixed_precision, ("auto", False, True))
         require_choice("verbose", self.verbose, (False, True))
         check_output_options(self.outputs, self.threshold, self.estimator.nb_classes)
 

@@ -9,9 +9,10 @@ from art.estimators.classification import PyTorchClassifier
 
 from art_geometry.adapter.capabilities import require_gradient
 from art_geometry.adapter.network import Network
-from art_geometry.attacks.base import Attack, BatchSearch
-from art_geometry.attacks.margin_search import LONG, SHORT, MarginSearch
+from art_geometry.attacks.base import Attack, Search
 from art_geometry.geometry import ThreatModel
+from art_geometry.runtime.speedups import MixedPrecision
+from art_geometry.search.margin import LONG, SHORT, MarginSearch
 
 
 class MarginAttack(Attack):
@@ -33,12 +34,24 @@ class MarginAttack(Attack):
         mask: np.ndarray | None = None,
         outputs: str = "auto",
         threshold: float | None = None,
+        mixed_precision: MixedPrecision = "auto",
         verbose: bool = True,
         **unknown: Any,
     ) -> None:
-        given = locals()
-        super().__init__(estimator, unknown, **{name: given[name] for name in self.attack_params})
+        super().__init__(
+            estimator,
+            unknown,
+            norm=norm,
+            eps=eps,
+            targeted=targeted,
+            batch_size=batch_size,
+            mask=mask,
+            outputs=outputs,
+            threshold=threshold,
+            mixed_precision=mixed_precision,
+            verbose=verbose,
+        )
 
-    def _prepare(self, network: Network, x: np.ndarray, threat: ThreatModel) -> BatchSearch:
+    def _prepare(self, network: Network, x: np.ndarray, threat: ThreatModel) -> Search:
         require_gradient(network)
-        return lambda batch, labels, rows: MarginSearch(network, batch, labels, threat[rows]).run(SHORT + LONG)
+        return lambda model, points: MarginSearch(model, points).run(SHORT + LONG)

@@ -1,23 +1,18 @@
-"""The one-step spectral attack of Zhao et al. (2019)."""
+"""The spectral step as an ART attack."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import numpy as np
-import torch
 from art.estimators.classification import PyTorchClassifier
-from torch import Tensor
 
 from art_geometry.adapter.capabilities import require_gradient
 from art_geometry.adapter.network import Network
-from art_geometry.attacks.base import Attack, BatchSearch, Found
-from art_geometry.geometry import ThreatModel, rows
-from art_geometry.geometry.fisher import top_fisher_direction
-from art_geometry.geometry.jacobians import Linearization
-from art_geometry.geometry.simplex import error_log_odds
-
-_MOST_RIVALS = 32
+from art_geometry.attacks.base import Attack, Search
+from art_geometry.geometry import ThreatModel
+from art_geometry.runtime.speedups import MixedPrecision
+from art_geometry.search.spectral import spectral_step
 
 
 class FisherSpectralAttack(Attack):
@@ -25,6 +20,8 @@ class FisherSpectralAttack(Attack):
 
     It is exact up to 33 classes, and beyond that uses the 33 most probable. The arguments are as in `ATRMAttack`.
     """
+
+    _passes_per_point, _chunks_itself = 10, False
 
     def __init__(
         self,
@@ -37,25 +34,24 @@ class FisherSpectralAttack(Attack):
         mask: np.ndarray | None = None,
         outputs: str = "auto",
         threshold: float | None = None,
+        mixed_precision: MixedPrecision = "auto",
         verbose: bool = True,
         **unknown: Any,
     ) -> None:
-        given = locals()
-        super().__init__(estimator, unknown, **{name: given[name] for name in self.attack_params})
+        super().__init__(
+            estimator,
+            unknown,
+            norm=norm,
+            eps=eps,
+            targeted=targeted,
+            batch_size=batch_size,
+            mask=mask,
+            outputs=outputs,
+            threshold=threshold,
+            mixed_precision=mixed_precision,
+            verbose=verbose,
+        )
 
-    def _rows_per_search(self, network: Network) -> int:
-        return min(self.batch_size, network.rows_per_pass())
-
-    def _prepare(self, network: Network, x: np.ndarray, threat: ThreatModel) -> BatchSearch:
+    def _prepare(self, network: Network, x: np.ndarray, threat: ThreatModel) -> Search:
         require_gradient(network)
-        return lambda batch, labels, index: spectral_step(network, batch, labels, threat[index])
-
-
-def spectral_step(network: Network, x: Tensor, labels: Tensor, threat: ThreatModel) -> Found:
-    direction = top_fisher_direction(Linearization(network.logits, x), rows.rescaled(threat.radius), _MOST_RIVALS)
-    size = rows.length(direction, torch.inf)
-    ahead, behind = (threat.project(x, x + threat.ascent(x, sign * direction.nan_to_num(0))) for sign in (1, -1))
-    with torch.no_grad():
-        forwards = error_log_odds(network(ahead), labels) >= error_log_odds(network(behind), labels)
-    flat = (size == 0) & (rows.length(threat.radius, torch.inf) > 0)
-    return Found(torch.where(rows.per_row(forwards, x), ahead, behind), None, ~size.isfinite(), flat)
+        return lambda model, points: spectral_step(model.as_asked, points)

@@ -8,15 +8,19 @@ from typing import Any
 import numpy as np
 import torch
 from art.estimators.classification import PyTorchClassifier
-from torch import Tensor
 
+from art_geometry.adapter.capabilities import require_independent_rows
+from art_geometry.adapter.decisions import Decisions
 from art_geometry.adapter.network import Network
-from art_geometry.adapter.options import require_integer
-from art_geometry.attacks import autoattack
-from art_geometry.attacks.base import Attack, BatchSearch, Found
-from art_geometry.attacks.ensemble import full_ensemble
+from art_geometry.attacks.base import Attack, Search
 from art_geometry.geometry import ThreatModel
-from art_geometry.runtime.modes import draw_seed
+from art_geometry.runtime.arguments import require_integer
+from art_geometry.runtime.randomness import draw_seed
+from art_geometry.runtime.speedups import MixedPrecision
+from art_geometry.search import autoattack
+from art_geometry.search.ensemble import full_ensemble
+from art_geometry.search.model import SearchModel
+from art_geometry.search.stages import Found, Points, attempt
 
 
 class StandardAutoAttack(Attack):
@@ -45,41 +49,50 @@ class StandardAutoAttack(Attack):
         mask: np.ndarray | None = None,
         outputs: str = "auto",
         threshold: float | None = None,
+        mixed_precision: MixedPrecision = "auto",
         verbose: bool = True,
         **unknown: Any,
     ) -> None:
-        given = locals()
-        super().__init__(estimator, unknown, **{name: given[name] for name in self.attack_params})
+        super().__init__(
+            estimator,
+            unknown,
+            norm=norm,
+            eps=eps,
+            targeted=targeted,
+            batch_size=batch_size,
+            mask=mask,
+            outputs=outputs,
+            threshold=threshold,
+            mixed_precision=mixed_precision,
+            verbose=verbose,
+            seed=seed,
+        )
 
     def _check_params(self) -> None:
         super()._check_params()
         if self.seed is not None:
             require_integer("seed", self.seed, 0)
 
-    def _prepare(self, network: Network, x: np.ndarray, threat: ThreatModel) -> BatchSearch:
+    def _prepare(self, network: Network, x: np.ndarray, threat: ThreatModel) -> Search:
         if not autoattack.covers(threat):
             warnings.warn(
                 "AutoAttack cannot express this mask, eps or norm, so the margin and window searches run in its "
                 "place. Do not report the result as AutoAttack's.",
                 stacklevel=3,
             )
-        stages = full_ensemble(network, threat, draw_seed() if self.seed is None else self.seed)
+        require_independent_rows(network)
+        decisions, seed = Decisions(network, x), draw_seed() if self.seed is None else self.seed
+        ensemble = full_ensemble(network.nb_classes, threat, seed, randomized=decisions.random_model)
 
-        def is_right(points: Tensor, labels: Tensor) -> Tensor:
-            return network.labels(network.predict(points.cpu().numpy())) == labels
-
-        def search(batch: Tensor, labels: Tensor, rows: slice) -> Found:
-            x_adv, failed = batch.clone(), torch.zeros_like(labels, dtype=torch.bool)
-            standing = is_right(batch, labels).nonzero()[:, 0]
-            for stage in stages if threat.radius.any() else []:
+        def search(model: SearchModel, points: Points) -> Found:
+            x_adv, failed = points.x.cpu().numpy().copy(), np.zeros(len(points.x), bool)
+            standing = np.flatnonzero(~decisions.verdicts(x_adv, points.labels.cpu().numpy())[0])
+            for stage in ensemble.stages if threat.radius.any() else []:
                 if len(standing):
-                    own = threat[rows][standing]
-                    found = stage.search(batch[standing], labels[standing], own)
-                    candidates = own.project(batch[standing], found.x_adv)
-                    right = is_right(candidates, labels[standing])
-                    failed[standing] |= False if found.failed is None else found.failed
-                    x_adv[standing[~right]], failed[standing[~right]] = candidates[~right], False
-                    standing = standing[right]
-            return Found(x_adv, failed=failed)
+                    result = attempt(stage, model, points[standing], decisions.verdicts)
+                    failed[standing] = (failed[standing] | result.failed) & ~result.broken
+                    x_adv[standing[result.broken]] = result.examples[result.broken]
+                    standing = standing[~result.broken]
+            return Found(torch.from_numpy(x_adv), failed=torch.from_numpy(failed))
 
         return search

@@ -103,7 +103,9 @@ def _model_and_data(command: argparse.ArgumentParser) -> None:
 def _long_run(command: argparse.ArgumentParser) -> None:
     command.add_argument("--norm", type=norm, default="inf", help="inf (default), 2 or another p")
     command.add_argument("--checkpoint", metavar="FILE", help="save progress here, and resume from it")
-    command.add_argument("--mixed-precision", action="store_true", help="run the model's passes in bfloat16")
+    command.add_argument(
+        "--mixed-precision", action=argparse.BooleanOptionalAction, help="always or never search or train in bfloat16"
+    )
     command.add_argument("--force", action="store_true", help="replace output files that exist")
 
 
@@ -117,7 +119,7 @@ def _evaluate(command: argparse.ArgumentParser) -> None:
         type=number,
         help="radius in the model's units, like 8/255; several give a curve",
     )
-    add("--protocol", choices=("standard", "fast"), default="standard", help="standard AutoAttack (default), or fast")
+    add("--protocol", default="standard", help="standard AutoAttack (default), or fast")
     add("--fail-under", type=share, metavar="ACCURACY", help="exit with 1 if robust accuracy is below this, like 40%%")
     add("--report", metavar="FILE", help="save the full report as JSON")
     add("--html", metavar="FILE", help="save the report as one web page")

@@ -16,52 +16,59 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from art.estimators.classification import PyTorchClassifier
+from torch import nn
 
 import art_geometry
-from art_geometry.evaluation.report import Report
-from art_geometry.evaluation.tables import Table
-from art_geometry.recipes import data, models
-from art_geometry.recipes.pixels import conform
+from art_geometry.loading import data, models
+from art_geometry.loading.pixels import as_model_inputs
+from art_geometry.reporting.report import Report
+from art_geometry.reporting.tables import Table
 from art_geometry.runtime import ranks
-from art_geometry.runtime.modes import seeded
+from art_geometry.runtime.randomness import seeded
 
 
-class Outcome(NamedTuple):
+class Result(NamedTuple):
+    """`save` writes the output files, once the result has been printed."""
+
     text: str
     content: Any
     failure: str = ""
+    save: Callable[[], None] = lambda: None
 
 
 def run(args: Namespace) -> int:
     command = {"demo": _demo, "evaluate": _evaluate, "train": _train, "reproduce": _reproduce}[args.command]
-    # Whatever a model's code or a download prints must not end up in the JSON.
-    with redirect_stdout(sys.stderr), ranks.torchrun_group(cuda=args.device != "cpu"):
-        outcome, first = command(args), ranks.is_first()
-    if first:
-        print(json.dumps(outcome.content, indent=1) if args.json else outcome.text)
-        if outcome.failure:
-            print(f"art-geometry: {outcome.failure}", file=sys.stderr)
-    return int(bool(outcome.failure))
+    with ranks.torchrun_group(ranks.start_device(args.device)):
+        with redirect_stdout(sys.stderr):  # what a model's code or a download prints must not end up in the JSON
+            result = command(args)
+        if ranks.is_first():
+            try:
+                print(json.dumps(result.content, indent=1) if args.json else result.text, flush=True)
+            finally:
+                result.save()
+            if result.failure:
+                print(f"art-geometry: {result.failure}", file=sys.stderr)
+    return int(bool(result.failure))
 
 
-def _demo(args: Namespace) -> Outcome:
+def _demo(args: Namespace) -> Result:
     from art_geometry.recipes.demo import demo
 
     reports = demo(seed=args.seed, device=args.device, epochs=args.epochs, points=args.points, verbose=not args.quiet)
-    return Outcome(str(art_geometry.compare(reports)), [_summary(report) for report in reports])
+    return Result(str(art_geometry.compare(reports)), [_summary(report) for report in reports])
 
 
-def _evaluate(args: Namespace) -> Outcome:
+def _evaluate(args: Namespace) -> Result:
     _check_outputs(args, args.report, args.html)
     with seeded(args.seed):
-        classifier, x, split = _load(args, "test", None)
+        _, classifier, x, split = _load(args, "test", None)
     if split.class_names is not None and len(split.class_names) != classifier.nb_classes:
         raise ValueError(
             f"The data has {len(split.class_names)} classes and the model {classifier.nb_classes}. List all of the "
             "model's, in its order, with --classes."
         )
     shared = ("norm", "protocol", "seed", "batch_size", "checkpoint", "mixed_precision")
-    options: dict[str, Any] = {key: getattr(args, key) for key in shared} | {
+    options: dict[str, Any] = _given(args, *shared) | {
         "class_names": split.class_names,
         "verbose": not args.quiet,
     }
@@ -73,40 +80,51 @@ def _evaluate(args: Namespace) -> Outcome:
     else:
         result = art_geometry.robustness_curve(classifier, x, split.y, eps=args.eps, **options)
         reports = result.reports
-    for path, save in ((args.report, result.save), (args.html, result.save_html)):
-        if path:
-            save(path, overwrite=args.force)
+
+    def save() -> None:
+        for path, write in ((args.report, result.save), (args.html, result.save_html)):
+            if path:
+                write(path, overwrite=args.force)
+
     worst = reports[-1].robust_accuracy
     failure = f"robust accuracy {worst:.2%} is under {args.fail_under:.2%}" if worst < (args.fail_under or 0) else ""
     summaries = [_summary(report) for report in reports]
-    return Outcome(str(result), summaries[0] if len(args.eps) == 1 else summaries, failure)
+    return Result(str(result), summaries[0] if len(args.eps) == 1 else summaries, failure, save)
 
 
-def _train(args: Namespace) -> Outcome:
+def _train(args: Namespace) -> Result:
     _check_outputs(args, args.out)
     make_trainer = _trainer(args)
     with seeded(args.seed):
-        classifier, x, split = _load(args, "train", args.lr)
+        model, classifier, x, split = _load(args, "train", args.lr)
         trainer = make_trainer(classifier)
-        options = {key: getattr(args, key) for key in ("batch_size", "checkpoint", "mixed_precision")}
+        options = _given(args, "batch_size", "checkpoint", "mixed_precision")
         trainer.fit(x, split.y, nb_epochs=args.epochs, verbose=not args.quiet, **options)
-    models.save_weights(classifier.model, args.out, overwrite=args.force)
     keys = ("epoch", "loss", "penalty", "accuracy", "seconds")
     table = Table([key.capitalize() for key in keys], [[f"{row[key]:.4g}" for key in keys] for row in trainer.history])
-    return Outcome(f"{table.text()}\n\nSaved {args.out}", {"weights": args.out, "history": trainer.history})
+    save = partial(models.save_weights, model, args.out, overwrite=args.force)
+    return Result(
+        f"{table.text()}\n\nWeights: {args.out}", {"weights": args.out, "history": trainer.history}, save=save
+    )
 
 
-def _reproduce(args: Namespace) -> Outcome:
+def _reproduce(args: Namespace) -> Result:
     from art_geometry.recipes.reproduce import reproduce
     from art_geometry.recipes.runs import Options
 
     args.verbose = not args.quiet
     options = Options(**{field.name: getattr(args, field.name) for field in fields(Options)})
     table = reproduce(args.experiment, options, args.rows, args.seed, args.data_set)
-    return Outcome(table.text(), [dict(zip(table.header, row, strict=True)) for row in table.rows])
+    return Result(table.text(), [dict(zip(table.header, row, strict=True)) for row in table.rows])
 
 
-def _load(args: Namespace, split: str, learning_rate: float | None) -> tuple[PyTorchClassifier, np.ndarray, data.Split]:
+def _given(args: Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+
+
+def _load(
+    args: Namespace, split: str, learning_rate: float | None
+) -> tuple[nn.Module, PyTorchClassifier, np.ndarray, data.Split]:
     for name in ("clip", "data_range"):
         if (bounds := getattr(args, name)) and bounds[0] >= bounds[1]:
             raise ValueError(f"--{name.replace('_', '-')} needs LOW under HIGH.")
@@ -116,11 +134,13 @@ def _load(args: Namespace, split: str, learning_rate: float | None) -> tuple[PyT
     raw = data.read(
         args.data, split, root=args.data_root, points=args.points, seed=args.seed, keys=args.keys, classes=args.classes
     )
-    x, clip = conform(raw, input_shape=args.input_shape, layout=args.layout, data_range=args.data_range, clip=args.clip)
+    x, clip = as_model_inputs(
+        raw, input_shape=args.input_shape, layout=args.layout, data_range=args.data_range, clip=args.clip
+    )
     classifier = models.wrap(
         model, x, clip=clip, learning_rate=learning_rate, mean=args.mean, std=args.std, device=args.device
     )
-    return classifier, x, raw
+    return model, classifier, x, raw
 
 
 def _trainer(args: Namespace) -> Callable[[PyTorchClassifier], art_geometry.Trainer]:
@@ -153,9 +173,11 @@ def _keyword(assignment: str) -> tuple[str, Any]:
 def _check_outputs(args: Namespace, *outputs: str | None) -> None:
     """Before the work, so that none of it is lost."""
     paths = [Path(output).resolve() for output in outputs if output]
-    others = [Path(other).resolve() for other in (args.checkpoint, args.data) if other]
-    if len({*paths, *others}) < len(paths) + len(others):
-        raise ValueError("Each output needs a file of its own, apart from the data and the checkpoint.")
+    inputs = (args.data, args.weights, args.model.rpartition(":")[0])
+    read = {Path(name).resolve() for name in inputs if name}
+    written = [*paths, *([Path(args.checkpoint).resolve()] if args.checkpoint else [])]
+    if len(set(written) - read) < len(written):
+        raise ValueError("Each output needs a file of its own, apart from the model, weights, data and checkpoint.")
     for path in paths:
         if path.is_dir() or (path.exists() and not args.force):
             raise FileExistsError(f"{path} exists. Choose another name, or pass --force to replace a file.")

@@ -1,1 +1,1 @@
-"""Protocols, reports, warnings and plots."""
+"""Protocols, the state of a run, and the reasons to doubt a figure."""

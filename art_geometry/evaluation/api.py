@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -14,24 +13,23 @@ from art.estimators.classification import PyTorchClassifier
 
 from art_geometry.adapter.arrays import check_inputs, check_labels, class_indices
 from art_geometry.adapter.capabilities import require_gradient, require_independent_rows
-from art_geometry.adapter.network import Network, check_classifier
-from art_geometry.adapter.options import refuse_unknown, require_choice, require_integer
-from art_geometry.adapter.threats import non_negative, parse_norm, threat_model
-from art_geometry.attacks.foreign import check_attack
-from art_geometry.evaluation.curve import RobustnessCurve
-from art_geometry.evaluation.diagnosis import diagnose
-from art_geometry.evaluation.journal import Journal
-from art_geometry.evaluation.judge import Judge
-from art_geometry.evaluation.ledger import Ledger, Setting
-from art_geometry.evaluation.protocols import PROTOCOLS, Plan
-from art_geometry.evaluation.report import Report
-from art_geometry.evaluation.summary import summarize
-from art_geometry.evaluation.sweep import sweep
-from art_geometry.geometry import ThreatModel
+from art_geometry.adapter.decisions import Decisions
+from art_geometry.adapter.keywords import refuse_unknown
+from art_geometry.adapter.network import Network, check_classifier, opened
+from art_geometry.adapter.threats import non_negative, threat_model
+from art_geometry.evaluation.protocols import PROTOCOLS
+from art_geometry.evaluation.radii import reports_by_radius
+from art_geometry.evaluation.resuming import saved_batches
+from art_geometry.evaluation.run import Options, Run
+from art_geometry.reporting.curve import RobustnessCurve
+from art_geometry.reporting.report import Report
 from art_geometry.runtime import ranks
-from art_geometry.runtime.checkpoints import Checkpoint, architecture
+from art_geometry.runtime.arguments import require_choice
 from art_geometry.runtime.files import PathLike
-from art_geometry.runtime.modes import frozen, seeded
+from art_geometry.runtime.randomness import seeded
+from art_geometry.runtime.speedups import MixedPrecision, Workload
+
+_PASSES_PER_POINT = 100  # the least that any protocol takes, roughly
 
 
 def evaluate(
@@ -52,7 +50,7 @@ def evaluate(
     class_names: Sequence[str] | None = None,
     outputs: str = "auto",
     threshold: float | None = None,
-    mixed_precision: bool = False,
+    mixed_precision: MixedPrecision = "auto",
     verbose: bool = True,
     **unknown: Any,
 ) -> Report:
@@ -78,18 +76,28 @@ def evaluate(
         class_names: One name per class.
         outputs: "logits", "log_probabilities" or "probabilities", where "auto" mistakes what the model returns.
         threshold: The probability of class 1 above which a binary model predicts it. None is 0.5.
-        mixed_precision: Search in bfloat16. Verdicts stay in full precision, but the search is slightly coarser.
+        mixed_precision: "auto" runs our own gradient searches in bfloat16 where that is native, quicker and close to
+            the plain gradient. True runs AutoAttack in it too. Verdicts are always in full precision.
         verbose: Show progress bars.
     """
-    given = locals()
     refuse_unknown(unknown, evaluate, "evaluate")
-    request = _Request(**{field.name: given[field.name] for field in fields(_Request)})
-    start = time.perf_counter()
-    with request.opened(classifier, x, y, [eps]) as (setting, plan, (threat,)):
-        ledger = Ledger(setting, threat)
-        audit = plan.run(ledger)
-        doubts = diagnose(ledger, protocol)
-        return summarize(ledger, plan, audit, doubts, time.perf_counter() - start, name, class_names)
+    options = Options(
+        norm=norm,
+        protocol=protocol,
+        mask=mask,
+        batch_size=batch_size,
+        seed=seed,
+        attacks=attacks,
+        surrogate=surrogate,
+        checkpoint=checkpoint,
+        name=name,
+        class_names=class_names,
+        outputs=outputs,
+        threshold=threshold,
+        mixed_precision=mixed_precision,
+        verbose=verbose,
+    )
+    return _reports(classifier, x, y, [eps], options, along_curve=False)[0]
 
 
 def robustness_curve(
@@ -100,93 +108,52 @@ def robustness_curve(
     A point that survives a radius is not attacked at smaller ones, and an example counts at all larger ones.
     `options` are the keywords of `evaluate`.
     """
-    names = [field.name for field in fields(_Request)]
-    refuse_unknown(options, names, "robustness_curve")
+    defaults = evaluate.__kwdefaults__ or {}
+    refuse_unknown(options, list(defaults), "robustness_curve")
     radii = non_negative(eps, "eps").astype(np.float64)
     if radii.ndim != 1:
         raise ValueError(f"eps must be a list of radii, got shape {radii.shape}.")
-    request = _Request(**{name: options[name] for name in names if name in options})
-    with request.opened(classifier, x, y, np.unique(radii).tolist()) as (setting, plan, threats):
-        return RobustnessCurve(sweep(setting, plan, threats, request.name, request.class_names))
+    given = Options(**{name: options.get(name, default) for name, default in defaults.items()})
+    return RobustnessCurve(_reports(classifier, x, y, np.unique(radii).tolist(), given, along_curve=True))
 
 
-@dataclass(frozen=True)
-class _Request:
-    norm: Any = np.inf
-    protocol: str = "standard"
-    mask: Any = None
-    batch_size: int = 250
-    seed: int = 0
-    attacks: Sequence[EvasionAttack] = ()
-    surrogate: PyTorchClassifier | None = None
-    checkpoint: PathLike | None = None
-    name: str | None = None
-    class_names: Sequence[str] | None = None
-    outputs: str = "auto"
-    threshold: float | None = None
-    mixed_precision: bool = False
-    verbose: bool = True
+def _reports(
+    classifier: PyTorchClassifier, x: Any, y: Any, radii: list[Any], options: Options, *, along_curve: bool
+) -> list[Report]:
+    start = time.perf_counter()
+    options.check(classifier)
+    require_choice("protocol", options.protocol, PROTOCOLS)
+    PROTOCOLS[options.protocol].check(options)
+    x = check_inputs(classifier, x)
+    labels = class_indices(check_labels(classifier, y, len(x)))
+    workload = Workload(per_pass=min(len(x), options.batch_size), total=len(x) * _PASSES_PER_POINT)
+    with seeded(options.seed), ExitStack() as stack:
+        network = stack.enter_context(opened(classifier, x, outputs=options.outputs, threshold=options.threshold))
+        threats = [threat_model(network, x.shape, options.norm, eps, options.mask) for eps in radii]
+        require_independent_rows(network)
+        surrogate = None if options.surrogate is None else _surrogate(options.surrogate, network, x, stack)
+        decisions = Decisions(network, x)
+        saved = saved_batches(options, network, decisions, x, labels, threats)
+        stack.callback(saved.save)
+        run = Run(
+            options=options,
+            network=network,
+            model=network.for_search(workload, options.mixed_precision),
+            surrogate=None if surrogate is None else surrogate.for_search(workload, options.mixed_precision),
+            decisions=decisions,
+            saved=saved,
+            x=x,
+            labels=labels,
+            predicted=saved.predictions(lambda: ranks.from_first(decisions.predictions(x))),
+        )
+        return reports_by_radius(run, threats, start, along_curve=along_curve)
 
-    @contextmanager
-    def opened(
-        self, classifier: PyTorchClassifier, x: Any, y: Any, radii: list[Any]
-    ) -> Iterator[tuple[Setting, Plan, list[ThreatModel]]]:
-        self._check(classifier)
-        x = check_inputs(classifier, x)
-        labels = class_indices(check_labels(classifier, y, len(x)))
-        with seeded(self.seed), frozen(classifier._model):
-            network = Network(
-                classifier, x, outputs=self.outputs, threshold=self.threshold, mixed_precision=self.mixed_precision
-            )
-            require_independent_rows(network)
-            threats = [threat_model(network, x.shape, self.norm, eps, self.mask) for eps in radii]
-            plan = Plan(self.protocol, list(self.attacks or ()), self._surrogate(network, x))
-            journal = Journal(self._checkpoint(network, x, labels, threats))
-            judge = Judge(network, x)
-            predicted = ranks.from_first(judge.predictions(x))
-            setting = Setting(network, judge, journal, x, labels, predicted, self.batch_size, self.seed, self.verbose)
-            try:
-                yield setting, plan, threats
-            finally:
-                journal.save()
 
-    def _check(self, classifier: PyTorchClassifier) -> None:
-        check_classifier(classifier)
-        require_choice("protocol", self.protocol, PROTOCOLS)
-        require_integer("batch_size", self.batch_size)
-        require_integer("seed", self.seed, 0)
-        if parse_norm(self.norm) not in (2, np.inf) and self.protocol == "fast":
-            raise ValueError(f"protocol='fast' takes norm 2 or np.inf; use protocol='standard' for norm={self.norm}.")
-        if self.protocol == "transfer" and self.surrogate is None:
-            raise ValueError("protocol='transfer' needs surrogate=.")
-        if not isinstance(self.attacks, list | tuple | None):
-            raise TypeError("attacks must be a list of ART attacks.")
-        for attack in self.attacks or ():
-            check_attack(attack, "Each of attacks")
-        if self.class_names is not None and len(self.class_names) != classifier.nb_classes:
-            raise ValueError(f"class_names has {len(self.class_names)} names for {classifier.nb_classes} classes.")
-
-    def _surrogate(self, network: Network, x: np.ndarray) -> Network | None:
-        if self.surrogate is None:
-            return None
-        check_classifier(self.surrogate, "surrogate")
-        check_inputs(self.surrogate, x, "x, as the surrogate's input,")
-        surrogate = Network(self.surrogate, x)
-        require_gradient(surrogate)
-        if any(getattr(surrogate, key) != getattr(network, key) for key in ("nb_classes", "dtype", "device")):
-            raise ValueError("surrogate must have the classifier's number of classes, float type and device.")
-        return surrogate
-
-    def _checkpoint(
-        self, network: Network, x: np.ndarray, labels: np.ndarray, threats: list[ThreatModel]
-    ) -> Checkpoint | None:
-        if self.checkpoint is None:
-            return None
-        surrogate = None if self.surrogate is None else dict(self.surrogate.model.state_dict())
-        identity = {
-            "model": [architecture(network.model), dict(network.model.state_dict()), *network.behaviour(x)],
-            "data set": [x, labels],
-            "threat model": [[threat.norm, threat.radius, threat.box] for threat in threats],
-            "protocol": [self.protocol, self.seed, self.mixed_precision, list(self.attacks or ()), surrogate],
-        }
-        return Checkpoint(self.checkpoint, identity)
+def _surrogate(classifier: PyTorchClassifier, network: Network, x: np.ndarray, stack: ExitStack) -> Network:
+    check_classifier(classifier, "surrogate")
+    check_inputs(classifier, x, "x, as the surrogate's input,")
+    surrogate = stack.enter_context(opened(classifier, x))
+    require_gradient(surrogate)
+    if any(getattr(surrogate, key) != getattr(network, key) for key in ("nb_classes", "dtype", "device")):
+        raise ValueError("surrogate must have the classifier's number of classes, float type and device.")
+    return surrogate

@@ -8,17 +8,15 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
-from torch import Tensor
 
-from art_geometry.attacks import autoattack
-from art_geometry.attacks.base import Found
-from art_geometry.attacks.ensemble import Stage, full_ensemble
-from art_geometry.attacks.square_search import square_search
-from art_geometry.evaluation.ledger import Ledger
-from art_geometry.geometry import ThreatModel
+from art_geometry.evaluation.standings import Standings
+from art_geometry.search import autoattack
+from art_geometry.search.ensemble import full_ensemble
+from art_geometry.search.model import SearchModel
+from art_geometry.search.square import square_search
+from art_geometry.search.stages import Found, Points, Stage, StageKind
 
 _NEAREST_SHARE, _LEAST_NEAREST = 0.025, 4
 _RANDOM_SHARE, _LEAST_RANDOM = 0.01, 2
@@ -36,33 +34,35 @@ class Audit:
     escalated: str = ""
 
 
-def audit(ledger: Ledger, surprises: int) -> Audit:
+def audit(standings: Standings, surprises: int) -> Audit:
     """`surprises` counts the points that the gradient search first left far from a flip, and then broke."""
-    if surprises > max(3, _MOST_BROKEN * len(ledger.standing)):
+    if surprises > max(3, _MOST_BROKEN * len(standings.standing)):
         result = Audit(0, 0, f"restarts broke {surprises} points that seemed safe")
     else:
-        result = _audit_survivors(ledger)
+        result = _audit_survivors(standings)
     if result.escalated:
-        ledger.run(_square(ledger, _ESCALATED_QUERIES))
-        for stage in full_ensemble(ledger.setting.network, ledger.threat, ledger.setting.seed):
-            ledger.run(stage)
+        standings.attack(_square(standings, _ESCALATED_QUERIES))
+        for stage in full_ensemble(standings.run.model.nb_classes, standings.threat, standings.run.options.seed).stages:
+            standings.attack(stage)
     return result
 
 
-def _audit_survivors(ledger: Ledger) -> Audit:
-    n, ranked, by_gradients = len(ledger.standing), ledger.nearest_first(), ledger.margin.copy()
-    if flat := np.count_nonzero(ledger.flat[ranked]):
+def _audit_survivors(standings: Standings) -> Audit:
+    n, ranked, by_gradients = len(standings.standing), standings.nearest_first(), standings.margin.copy()
+    if flat := np.count_nonzero(standings.flat[ranked]):
         return Audit(0, 0, f"{flat} survivors have no gradient")
     nearest, rest = np.split(ranked, [max(_LEAST_NEAREST, math.ceil(_NEAREST_SHARE * len(ranked)))])
-    drawn = np.random.default_rng(ledger.setting.seed).permutation(rest)
+    drawn = np.random.default_rng(standings.run.options.seed).permutation(rest)
     audited = np.concatenate([nearest, drawn[: max(_LEAST_RANDOM, math.ceil(_RANDOM_SHARE * len(ranked)))]])
     # Along a curve, APGD audits only the largest radius that has survivors.
-    for_apgd = nearest[: 0 if ledger.settled.any() else math.ceil(_NEAREST_SHARE * len(ranked))]
-    fallen = _attack(ledger, audited, _FIRST_QUERIES, for_apgd)
+    for_apgd = nearest[: 0 if standings.settled.any() else math.ceil(_NEAREST_SHARE * len(ranked))]
+    fallen = _attack(standings, audited, _FIRST_QUERIES, for_apgd)
     while True:
-        broken = audited[~ledger.standing[audited]]
+        broken = audited[~standings.standing[audited]]
         # A flip proves at least the margin that was left. The search's luck beyond the boundary proves nothing.
-        gain = np.max(by_gradients[audited] - ledger.margin[audited].clip(0) * ledger.standing[audited], initial=0)
+        gain = np.max(
+            by_gradients[audited] - standings.margin[audited].clip(0) * standings.standing[audited], initial=0
+        )
         in_doubt = ranked[by_gradients[ranked] <= 1.5 * gain]
         if len(broken) > max(4, _MOST_BROKEN * n):
             return Audit(len(audited), len(broken), "the audit kept breaking points")
@@ -74,24 +74,24 @@ def _audit_survivors(ledger: Ledger) -> Audit:
             return Audit(len(audited), len(broken))
         audited = np.concatenate([audited, wider])
         fallen = _attack(
-            ledger, np.union1d(in_doubt, wider), _WIDER_QUERIES if gain > 0.01 else _FIRST_QUERIES, wider[:0]
+            standings, np.union1d(in_doubt, wider), _WIDER_QUERIES if gain > 0.01 else _FIRST_QUERIES, wider[:0]
         )
 
 
-def _square(ledger: Ledger, queries: int) -> Stage:
-    network = ledger.setting.network
+def _square(standings: Standings, queries: int) -> Stage:
+    network = standings.run.network
 
-    def search(x: Tensor, labels: Tensor, threat: ThreatModel) -> Found:
-        return square_search(network, x, labels, threat, queries, network.tensor(ledger.x_adv[ledger.attacking]))
+    def search(model: SearchModel, points: Points) -> Found:
+        return square_search(model, points, queries, network.tensor(standings.x_adv[points.rows]))
 
-    return Stage("audit: Square", search)
+    return Stage("audit: Square", StageKind.BLACK_BOX, search)
 
 
-def _attack(ledger: Ledger, points: np.ndarray, queries: int, for_apgd: np.ndarray) -> np.ndarray:
-    network, seed = ledger.setting.network, ledger.setting.seed
-
-    fallen = ledger.run(_square(ledger, queries), points)
-    if not autoattack.covers(ledger.threat):
+def _attack(standings: Standings, points: np.ndarray, queries: int, for_apgd: np.ndarray) -> np.ndarray:
+    fallen = standings.attack(_square(standings, queries), points)
+    if not autoattack.covers(standings.threat):
         return fallen
-    apgd = Stage("audit: APGD-CE", partial(autoattack.run_member, "APGD-CE", network, seed=seed))
-    return np.concatenate([fallen, ledger.run(apgd, for_apgd)])
+    apgd = autoattack.APGD_CE.stage(standings.run.options.seed)._replace(
+        name="audit: APGD-CE", kind=StageKind.LAST_GRADIENT
+    )
+    return np.concatenate([fallen, standings.attack(apgd, for_apgd)])

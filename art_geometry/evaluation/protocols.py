@@ -1,104 +1,128 @@
-"""Which attacks run on which points."""
+"""Which attacks run on which points. To add a protocol, subclass `Protocol` and list it in `PROTOCOLS`."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from art.attacks import EvasionAttack
-from torch import Tensor
 
+from art_geometry.adapter import art_attacks
 from art_geometry.adapter.network import Network
-from art_geometry.attacks import autoattack, foreign
-from art_geometry.attacks.atrm_search import ATRMOptions, ATRMSearch
-from art_geometry.attacks.base import Found
-from art_geometry.attacks.ensemble import Stage, full_ensemble, margin_stage
-from art_geometry.attacks.margin_search import GLANCE, SHORT, MarginSearch
-from art_geometry.attacks.unit_cube import has_scalar_range
+from art_geometry.adapter.threats import parse_norm
 from art_geometry.evaluation.audit import Audit, audit
-from art_geometry.evaluation.ledger import Ledger
-from art_geometry.geometry import ThreatModel
-from art_geometry.runtime.modes import frozen
+from art_geometry.evaluation.run import Options
+from art_geometry.evaluation.standings import Standings
+from art_geometry.search.atrm import ATRMOptions, ATRMSearch
+from art_geometry.search.ensemble import full_ensemble, margin_stage
+from art_geometry.search.margin import GLANCE, SHORT, MarginSearch
+from art_geometry.search.model import SearchModel
+from art_geometry.search.stages import Found, Points, Stage, StageKind
 
-PROTOCOLS = ("standard", "fast", "transfer")
 _TRANSFER_STEPS = 40
 _SHARE_OF_SURVIVORS, _SHARE_OF_POINTS = 0.4, 0.05  # the larger number gets restarts
 _SURPRISING_MARGIN = 0.1
 
 
-@dataclass(frozen=True)
-class Plan:
-    protocol: str
-    attacks: Sequence[EvasionAttack] = field(default_factory=tuple)
-    surrogate: Network | None = None
+class Findings(NamedTuple):
+    """`title` names the attacks in a report."""
 
-    def run(self, ledger: Ledger, *, glance_first: bool = False) -> Audit | None:
-        """`glance_first` lets a short search take the easy points before the standard ensemble starts."""
-        setting, findings = ledger.setting, None
-        network, judge = setting.network, setting.judge
-        if judge.randomized:
-            ledger.run(Stage("own noise", lambda x, labels, threat: Found(x)))
-        if not ledger.threat.radius.any():
-            return None
-        if self.surrogate is not None:
-            ledger.run(Stage("transfer", partial(_transfer, self.surrogate)))
-        if self.protocol == "fast" and not judge.randomized:
-            findings = audit(ledger, surprises=_search_by_gradients(ledger))
-        elif self.protocol != "transfer":
-            if glance_first and not judge.randomized:
-                ledger.run(margin_stage(network, "margin", GLANCE))
-            for stage in full_ensemble(network, ledger.threat, setting.seed, randomized=judge.random_model):
-                ledger.run(stage)
-        if judge.postprocessed and self.protocol != "transfer":
+    title: str
+    audit: Audit | None = None
+
+
+class Protocol(ABC):
+    """Subclasses give the attacks in `search`. What the user adds runs around them."""
+
+    white_box = True
+
+    def check(self, options: Options) -> None:  # noqa: B027
+        """Refuses options that do not go with this protocol."""
+
+    @abstractmethod
+    def search(self, standings: Standings, *, along_curve: bool) -> Findings: ...
+
+    def run(self, standings: Standings, *, along_curve: bool = False) -> Findings:
+        run = standings.run
+        if run.decisions.randomized:
+            standings.attack(Stage("own noise", StageKind.GIVEN, lambda model, points: Found(points.x)))
+        if not standings.threat.radius.any():
+            return Findings("none, since eps is zero")
+        if run.surrogate is not None:
+            standings.attack(Stage("transfer", StageKind.GIVEN, partial(_transfer, run.surrogate)))
+        findings = self.search(standings, along_curve=along_curve)
+        if run.decisions.postprocessed and self.white_box:
             # The other attacks stop where the logits flip, which need not be where predict does.
-            ledger.run(margin_stage(network, "margin (past the boundary)", SHORT, stop_at_flip=False))
-        for number, attack in enumerate(self.attacks, 1):
-            ledger.run(Stage(f"{type(attack).__name__} (attack {number})", partial(_foreign, attack, network)))
+            standings.attack(margin_stage("margin (past the boundary)", SHORT, stop_at_flip=False))
+        for number, attack in enumerate(run.options.attacks or (), start=1):
+            name = f"{type(attack).__name__} (attack {number})"
+            standings.attack(Stage(name, StageKind.GIVEN, partial(_art_attack, attack, run.network)))
         return findings
 
-    def describe(self, ledger: Ledger) -> str:
-        """The protocol's name in a report. Only the authors' ensemble is called AutoAttack."""
-        network, judge = ledger.setting.network, ledger.setting.judge
-        if self.protocol == "transfer":
-            return "transfer from a surrogate only"
-        if self.protocol == "fast" and not judge.randomized:
-            return "fast (margin search with an audit)"
-        if not autoattack.covers(ledger.threat):
-            return "margin and window searches"
-        if judge.random_model:
-            return "AutoAttack, randomized version"
-        adapted = network.nb_classes < 4 or not has_scalar_range(ledger.threat)
-        return "standard AutoAttack" + " with a margin search" * (adapted or "margin" in ledger.stages)
+
+class Standard(Protocol):
+    def search(self, standings: Standings, *, along_curve: bool) -> Findings:
+        run = standings.run
+        randomized = run.decisions.random_model
+        title, stages = full_ensemble(run.model.nb_classes, standings.threat, run.options.seed, randomized=randomized)
+        if along_curve and not run.decisions.randomized:
+            standings.attack(margin_stage("margin", GLANCE))
+            title = f"a margin search, then {title}"
+        for stage in stages:
+            standings.attack(stage)
+        return Findings(title)
 
 
-def _search_by_gradients(ledger: Ledger) -> int:
+class Fast(Protocol):
+    def check(self, options: Options) -> None:
+        if parse_norm(options.norm) not in (2, np.inf):
+            raise ValueError(f"protocol='fast' takes norm 2 or np.inf; use protocol='standard' for {options.norm}.")
+
+    def search(self, standings: Standings, *, along_curve: bool) -> Findings:
+        if standings.run.decisions.randomized:
+            return Standard().search(standings, along_curve=along_curve)
+        return Findings("fast (margin search with an audit)", audit(standings, _search_by_gradients(standings)))
+
+
+class Transfer(Protocol):
+    white_box = False
+
+    def check(self, options: Options) -> None:
+        if options.surrogate is None:
+            raise ValueError("protocol='transfer' needs surrogate=.")
+
+    def search(self, standings: Standings, *, along_curve: bool) -> Findings:
+        return Findings("transfer from a surrogate only")
+
+
+PROTOCOLS: dict[str, Protocol] = {"standard": Standard(), "fast": Fast(), "transfer": Transfer()}
+
+
+def _search_by_gradients(standings: Standings) -> int:
     """Returns how many points fell to a restart although they seemed far from it."""
-    network, size = ledger.setting.network, 4 * ledger.setting.batch_size
-    ledger.run(margin_stage(network, "margin", SHORT), batch_size=size)
-    ranked, before = ledger.nearest_first(), ledger.margin.copy()
+    size = 4 * standings.run.options.batch_size
+    standings.attack(margin_stage("margin", SHORT), batch_size=size)
+    ranked, before = standings.nearest_first(), standings.margin.copy()
 
-    def restart(x: Tensor, labels: Tensor, threat: ThreatModel) -> Found:
-        return MarginSearch(network, x, labels, threat).restart_until_settled(network.tensor(before[ledger.attacking]))
+    def restart(model: SearchModel, points: Points) -> Found:
+        return MarginSearch(model, points).restart_until_settled(standings.run.network.tensor(before[points.rows]))
 
-    restarts = Stage("margin (long)", restart)
-    count = math.ceil(max(_SHARE_OF_SURVIVORS * len(ranked), _SHARE_OF_POINTS * (~ledger.settled).sum()))
-    fallen = ledger.run(restarts, ranked[:count], batch_size=size)
+    restarts = Stage("margin (long)", StageKind.LAST_GRADIENT, restart)
+    count = math.ceil(max(_SHARE_OF_SURVIVORS * len(ranked), _SHARE_OF_POINTS * (~standings.settled).sum()))
+    fallen = standings.attack(restarts, ranked[:count], batch_size=size)
     if np.count_nonzero(before[fallen] > _SURPRISING_MARGIN) > 1:  # nearness is a poor guide on this model
-        fallen = np.concatenate([fallen, ledger.run(restarts, batch_size=size)])
+        fallen = np.concatenate([fallen, standings.attack(restarts, batch_size=size)])
     return int(np.count_nonzero(before[fallen] > _SURPRISING_MARGIN))
 
 
-def _transfer(surrogate: Network, x: Tensor, labels: Tensor, threat: ThreatModel) -> Found:
+def _transfer(surrogate: SearchModel, _: SearchModel, points: Points) -> Found:
     """PGD on the surrogate, which goes on past its boundary."""
-    options = ATRMOptions(max_iter=_TRANSFER_STEPS, metric="euclidean")
-    step = x.new_full((1,) * x.ndim, 2.5 / _TRANSFER_STEPS)
-    with frozen(surrogate.model):
-        return Found(ATRMSearch(surrogate, options, x, labels, threat, step).run().x_adv)
+    return Found(ATRMSearch(surrogate, ATRMOptions(max_iter=_TRANSFER_STEPS, metric="euclidean"), points).run().x_adv)
 
 
-def _foreign(attack: EvasionAttack, network: Network, x: Tensor, labels: Tensor, threat: ThreatModel) -> Found:
-    mask = None if threat.radius.all() else threat.radius > 0
-    return Found(foreign.generate(attack, network, x, labels, mask))
+def _art_attack(attack: EvasionAttack, network: Network, _: SearchModel, points: Points) -> Found:
+    mask = None if points.threat.radius.all() else points.threat.radius > 0
+    return Found(art_attacks.generate(attack, network, points.x, points.labels, mask))

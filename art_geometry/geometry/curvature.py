@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from art_geometry.geometry import rows
+from art_geometry.geometry import vectors
 from art_geometry.geometry.jacobians import Linearization, Model
 from art_geometry.geometry.simplex import error_log_odds
+from art_geometry.runtime.modes import without_autocast
 
 
 class LossCurvature:
@@ -19,27 +20,28 @@ class LossCurvature:
     ``w (hess r + (1 - w) grad r grad r^T)``. The factor w, which underflows on confident rows, is kept apart.
     """
 
-    def __init__(self, f: Model, x: Tensor, labels: Tensor, scale: Tensor | float = 1.0) -> None:
-        self._at = Linearization(f, x.detach())
-        self._scale = scale
+    def __init__(self, at: Linearization, labels: Tensor, scale: Tensor | float = 1.0) -> None:
+        self._at, self._scale = at, scale
         with torch.enable_grad():
             log_odds = error_log_odds(self._at.logits, labels)
             self._gradient = self._at.gradient(log_odds, torch.ones_like(log_odds), graph=True)
         self.logits = self._at.logits.detach()
         self.weight, self._complement = log_odds.detach().sigmoid(), (-log_odds.detach()).sigmoid()
         self.gradient = (self._gradient.detach() * scale).flatten(1)
-        self.normal = rows.unit(self.gradient)
+        self.normal = vectors.unit(self.gradient)
 
     def times(self, v: Tensor) -> Tensor:
         """``H v / w``."""
         second = self._at.gradient(self._gradient, v.view(self._gradient.shape) * self._scale) * self._scale
-        return second.flatten(1) + (self._complement * rows.dot(self.gradient, v))[:, None] * self.gradient
+        return second.flatten(1) + (self._complement * vectors.dot(self.gradient, v))[:, None] * self.gradient
 
 
 def hessian_vector_product(f: Model, x: Tensor, labels: Tensor, v: Tensor) -> Tensor:
     """``H v`` for each row, where H is the input Hessian of that row's own cross-entropy. `v` is shaped like `x`."""
-    curvature = LossCurvature(f, x, labels)
-    return (curvature.weight[:, None] * curvature.times(v.reshape(len(x), -1))).view(x.shape)
+    at = Linearization(f, x.detach())
+    with without_autocast(x.device.type):
+        curvature = LossCurvature(at, labels)
+        return (curvature.weight[:, None] * curvature.times(v.reshape(len(x), -1))).view(x.shape)
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Metric:
 def bfgs_direction(curvature: LossCurvature) -> Tensor:
     """``M^-1 n`` for `bfgs_metric`, up to length: Algorithm 2 in the limit of a small finite difference."""
     h, b = _secant(curvature)
-    return (1 + rows.dot(h, h) / b)[:, None] * curvature.normal - h
+    return (1 + vectors.dot(h, h) / b)[:, None] * curvature.normal - h
 
 
 def bfgs_metric(curvature: LossCurvature) -> Metric:
@@ -68,7 +70,7 @@ def bfgs_metric(curvature: LossCurvature) -> Metric:
     n = curvature.normal
     h, b = _secant(curvature)
     across = _orthonormal(h, n[:, None])
-    off_diagonal = rows.dot(h, across)
+    off_diagonal = vectors.dot(h, across)
     corner = 1 + off_diagonal**2 / b
     # The 2 x 2 block has determinant b, which gives its small eigenvalue without cancellation.
     large = (b + corner) / 2 + torch.hypot((b - corner) / 2, off_diagonal)
@@ -95,15 +97,15 @@ def _secant(curvature: LossCurvature) -> tuple[Tensor, Tensor]:
     """``h = |H| n`` and ``b = n . h``; where the curvature vanishes, those of the identity."""
     n = curvature.normal
     h = curvature.weight[:, None] * curvature.times(n)
-    b = rows.dot(n, h)
+    b = vectors.dot(n, h)
     limits = torch.finfo(b.dtype)
-    curved = b.abs() > (limits.eps * rows.length(h)).clamp_min(limits.tiny**0.5)
+    curved = b.abs() > (limits.eps * vectors.length(h)).clamp_min(limits.tiny**0.5)
     return torch.where(curved[:, None], h * b.sign()[:, None], n), torch.where(curved, b.abs(), 1.0)
 
 
 def _orthonormal(v: Tensor, basis: Tensor) -> Tensor:
     """The unit part of `v` outside `basis`, or zero where only rounding error is left."""
-    v = rows.unit(v)
+    v = vectors.unit(v)
     for _ in range(2):  # the second pass removes the rounding error of the first
         v = v - ((basis @ v[..., None]) * basis).sum(1)
-    return rows.unit(v) * (rows.length(v) > 100 * torch.finfo(v.dtype).eps)[:, None]
+    return vectors.unit(v) * (vectors.length(v) > 100 * torch.finfo(v.dtype).eps)[:, None]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from art_geometry.geometry import rows
+from art_geometry.geometry import vectors
 from art_geometry.geometry.jacobians import Linearization, Model, over_rows
 from art_geometry.geometry.simplex import root_probabilities, tangent_frame
 from art_geometry.runtime.chunks import require_memory
@@ -34,7 +34,7 @@ def top_fisher_direction(at: Linearization, scale: Scale, rivals: int) -> Tensor
     log_lengths, directions = tangent_frame(at.logits.detach(), rivals)
     # Dividing by the longest cotangent keeps the direction where the probabilities underflow.
     cotangents = (log_lengths - log_lengths[:, :1]).exp()[..., None] * directions
-    factor = rows.rescaled(_pull_scaled(at, cotangents, scale, graph=False))
+    factor = vectors.rescaled(_pull_scaled(at, cotangents, scale, graph=False))
     top = torch.linalg.eigh((factor @ factor.mT).nan_to_num()).eigenvectors[..., -1]
     return (top[:, None] @ factor).reshape(at.x.shape)
 

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from art_geometry.runtime.batchnorm import RowwiseBatchNorm
 from art_geometry.runtime.chunks import chunk_size, in_chunks, items_in_memory, require_memory
-from art_geometry.runtime.kernels import SecondOrderKernels
+from art_geometry.runtime.modes import without_autocast, without_replicas
+from art_geometry.runtime.second_order import SecondOrder
+from art_geometry.runtime.speedups import Workload, in_full_precision
+from art_geometry.runtime.trial import TRIAL_ROWS, Trial, naming_checkpoints
 
 Model = Callable[[Tensor], Tensor]
 _LEAST_VECTORIZED = 16
+_LEAST_PULLS_FOR_SPEEDUPS = 256  # these functions keep nothing between calls, so each call pays for the check
 
 
 class Linearization:
@@ -25,13 +29,14 @@ class Linearization:
 
     def __init__(self, f: Model, x: Tensor, *, update_running: bool = False) -> None:
         self.x = x if x.requires_grad else x.detach().requires_grad_()
-        self.batchnorm = RowwiseBatchNorm(update_running=update_running)
+        mode = SecondOrder(update_running=update_running)
         with torch.enable_grad():
             own_copy = self.x.clone()  # a first layer may work in place
-            with SecondOrderKernels(self.batchnorm) as kernels:
+            with without_replicas(f), mode:
                 logits = f(own_copy)
+            logits = logits.to(torch.promote_types(logits.dtype, x.dtype))  # under the caller's autocast
             self.logits = logits[None] if logits.ndim == 1 and len(x) == 1 else logits  # after a final squeeze()
-        self.activation_bytes, self._weight_bytes = kernels.activation_bytes + x.nbytes, kernels.weight_bytes
+        self.batchnorm, self.activation_bytes = mode.batchnorm, mode.activation_bytes + x.nbytes
         if self.logits.ndim != 2 or len(self.logits) != len(x):
             raise ValueError(f"f must return logits of shape ({len(x)}, classes), not {tuple(logits.shape)}.")
         if not self.logits.requires_grad:
@@ -42,7 +47,7 @@ class Linearization:
         source = self.x if of is None else of
         if not output.requires_grad:
             return torch.zeros_like(source)
-        with self.batchnorm.held():
+        with self.batchnorm.held(), naming_checkpoints():
             (result,) = torch.autograd.grad(
                 output, source, cotangent, retain_graph=True, create_graph=graph, allow_unused=True
             )
@@ -71,7 +76,7 @@ class Linearization:
             return torch.stack([self.pull(v, graph=graph) for v in part.unbind(1)], 1)
 
         # On the CPU vmap saves only Python's overhead, and its copies cost more than that once the passes are large.
-        size = chunk_size(self.x.device, self.activation_bytes, self._weight_bytes)
+        size = chunk_size(self.x.device, self.activation_bytes)
         parts = in_chunks(pull_chunk, cotangents.shape[1], 1 if self.x.is_cpu and size < _LEAST_VECTORIZED else size)
         if graph:
             return torch.cat(list(parts), 1)
@@ -95,13 +100,22 @@ def over_rows(f: Model, x: Tensor, work: Callable[[Linearization, slice], Tensor
     """`work` on as many rows at a time as suit the device; on all at once if `f` uses batch statistics."""
     if len(x) == 0:
         raise ValueError("x has no rows.")
-    if len(x) <= 2:
-        return work(Linearization(f, x), slice(None))
-    trial = Linearization(f, x[:2])
-    if trial.batchnorm.used_batch_statistics:
-        return work(Linearization(f, x), slice(None))
-    size = rows_per_chunk(trial)
-    return torch.cat(list(in_chunks(lambda rows: work(Linearization(f, x[rows]), rows), len(x), size)))
+    with without_replicas(f):
+        trial = Linearization(f, x[:TRIAL_ROWS]) if len(x) > TRIAL_ROWS else None
+        pulls = 0 if trial is None else len(x) * trial.logits.shape[1]
+        if x.is_cpu and pulls >= _LEAST_PULLS_FOR_SPEEDUPS:
+            plain = Trial(f, x[:TRIAL_ROWS], second_order=True, in_weights=torch.is_grad_enabled())
+            f = in_full_precision(plain, Workload(per_pass=len(x), total=pulls, constant_weights=False))
+        if trial is None or trial.batchnorm.used_batch_statistics:
+            return on_rows(f, x, work, slice(None))
+        return torch.cat(list(in_chunks(partial(on_rows, f, x, work), len(x), rows_per_chunk(trial))))
+
+
+def on_rows(f: Model, x: Tensor, work: Callable[[Linearization, slice], Tensor], rows: slice) -> Tensor:
+    """The model runs under the caller's autocast, and the maths in full precision."""
+    at = Linearization(f, x[rows])
+    with without_autocast(x.device.type):
+        return work(at, rows)
 
 
 def rows_per_chunk(trial: Linearization) -> int:

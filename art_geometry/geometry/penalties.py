@@ -8,9 +8,9 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from art_geometry.geometry import rows
+from art_geometry.geometry import vectors
 from art_geometry.geometry.fisher import Scale, eigenvalues, fisher_gram, fisher_product
-from art_geometry.geometry.jacobians import Linearization, Model, over_rows
+from art_geometry.geometry.jacobians import Linearization, Model, on_rows, over_rows
 from art_geometry.geometry.simplex import distance_to_uniform, root_probabilities
 
 
@@ -56,7 +56,7 @@ def isometry_penalty(
             values = penalty(at, radii[chunk], movable[chunk])
         return values if graph else values.detach()
 
-    return over_rows(f, x, work) if probes is None else work(Linearization(f, x), slice(None))
+    return over_rows(f, x, work) if probes is None else on_rows(f, x, work, slice(None))
 
 
 @dataclass(frozen=True)
@@ -84,8 +84,8 @@ class IsometryPenalty:
         # In units of the radius the terms are of order 1, whatever the units of x.
         scale, k = radii * movable, distance_to_uniform(at.logits) ** 2
         if self.probes is None:
-            value = self._exact(fisher_gram(at, scale, graph=True), k)
-        elif self.condition == "bound":
+            return self.of_gram(fisher_gram(at, scale, graph=True), at.logits, radius)
+        if self.condition == "bound":
             value = _bound_by_power_steps(at, scale, k, self.probes)
         elif self.matrix_norm == "spectral":
             value = _defect_along(at, scale, k, _power_steps(at, scale, k, torch.randn_like(at.logits), self.probes))
@@ -94,17 +94,27 @@ class IsometryPenalty:
             value = m**0.5 * torch.stack(samples).mean(0)
         return value / (m * radius) ** 2
 
-    def _exact(self, gram: Tensor, k: Tensor) -> Tensor:
+    def of_gram(self, gram: Tensor, logits: Tensor, radius: Tensor | float) -> Tensor:
+        """The exact penalty, from `fisher_gram` in units of the radius."""
+        if self.condition == "bound" or self.matrix_norm == "spectral":
+            return self.of_spectrum(eigenvalues(gram), logits, radius)
+        # The Frobenius norm needs no eigenvalues: it is the same in any basis.
+        off_diagonal = gram - torch.diag_embed(gram.diagonal(dim1=1, dim2=2))
+        return self.of_spectrum(gram.diagonal(dim1=1, dim2=2), logits, radius, off_diagonal.flatten(1))
+
+    def of_spectrum(self, values: Tensor, logits: Tensor, radius: Tensor | float, *off_diagonal: Tensor) -> Tensor:
+        """Eq. 24 from that matrix's eigenvalues, or from its diagonal and its other entries."""
+        excess = values - distance_to_uniform(logits)[:, None] ** 2
         if self.condition == "bound":
-            return (eigenvalues(gram)[:, -1] - k).relu()
-        if self.matrix_norm == "spectral":
-            return (eigenvalues(gram) - k[:, None]).abs().amax(1)
-        return rows.length(gram - torch.diag_embed(k[:, None].expand(gram.shape[:2])))
+            norm = excess.amax(1).relu()
+        else:
+            norm = vectors.length(torch.cat([excess, *off_diagonal], 1), 2 if self.matrix_norm == "fro" else torch.inf)
+        return norm / (values.shape[1] * radius) ** 2
 
 
 def _tangent(at: Linearization, v: Tensor) -> Tensor:
     s = root_probabilities(at.logits)
-    return v - s * rows.dot(s, v)[:, None]
+    return v - s * vectors.dot(s, v)[:, None]
 
 
 def _unit_tangent(at: Linearization, v: Tensor) -> Tensor:
@@ -115,9 +125,9 @@ def _defect_along(at: Linearization, scale: Scale, k: Tensor, direction: Tensor)
     """``|D v|``, written as ``<r, D v>`` with r constant, which has its gradient too and needs no graph for B u."""
     v = _unit_tangent(at, direction)
     pulled, image = fisher_product(at, v, scale)
-    r = _tangent(at, rows.unit(image - (k[:, None] * v).detach()))
+    r = _tangent(at, vectors.unit(image - (k[:, None] * v).detach()))
     pulled_r = scale * at.pull(root_probabilities(at.logits) * r, graph=True)
-    return rows.dot(pulled_r, pulled) - k * rows.dot(r, v)
+    return vectors.dot(pulled_r, pulled) - k * vectors.dot(r, v)
 
 
 def _power_steps(at: Linearization, scale: Scale, shift: Tensor, v: Tensor, steps: int) -> Tensor:
@@ -125,7 +135,7 @@ def _power_steps(at: Linearization, scale: Scale, shift: Tensor, v: Tensor, step
     with torch.no_grad():
         for _ in range(steps):
             v = _unit_tangent(at, v)
-            v = rows.unit(fisher_product(at, v, scale)[1] - shift[:, None] * v)
+            v = vectors.unit(fisher_product(at, v, scale)[1] - shift[:, None] * v)
     return v
 
 
@@ -133,4 +143,4 @@ def _bound_by_power_steps(at: Linearization, scale: Scale, k: Tensor, steps: int
     runner_up = torch.zeros_like(at.logits).scatter(1, at.logits.topk(2).indices[:, 1:], 1.0)
     v = _unit_tangent(at, _power_steps(at, scale, torch.zeros_like(k), runner_up, steps))
     pulled = scale * at.pull(root_probabilities(at.logits) * v, graph=True)
-    return (rows.dot(pulled, pulled) - k).relu()
+    return (vectors.dot(pulled, pulled) - k).relu()

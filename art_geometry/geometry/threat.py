@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from art_geometry.geometry import rows
+from art_geometry.geometry import vectors
 
 _REFILLS = 2
 _HIGHEST_SAFE_POWER = 4
@@ -34,6 +34,11 @@ class ThreatModel:
         """The threat model of some rows."""
         return self if len(self.radius) == 1 else replace(self, radius=self.radius[index])
 
+    @property
+    def movable(self) -> Tensor:
+        """Whether each row may change at all."""
+        return self.radius.flatten(1).any(1)
+
     def scaled(self, factor: float | Tensor) -> ThreatModel:
         return replace(self, radius=self.radius * factor)
 
@@ -42,7 +47,7 @@ class ThreatModel:
 
     def size(self, x: Tensor, x_adv: Tensor) -> Tensor:
         """Each perturbation's length, in radii."""
-        return rows.length(torch.where(x_adv == x, 0, (x_adv - x) / self.radius), self.norm)
+        return vectors.length(torch.where(x_adv == x, 0, (x_adv - x) / self.radius), self.norm)
 
     def contains(self, x: Tensor, x_adv: Tensor) -> Tensor:
         """Whether each row is allowed, to within the rounding of its own values."""
@@ -54,14 +59,14 @@ class ThreatModel:
     def ascent(self, x_adv: Tensor, direction: Tensor) -> Tensor:
         """The step of one radius from `x_adv` that gains most along `direction`, a gradient in ``x / radius``."""
         if self.box is None or self.norm == torch.inf:
-            return self.radius * rows.steepest(direction, self.norm)
+            return self.radius * vectors.steepest(direction, self.norm)
         low, high = self.box
         if self.norm == 1:
             room = torch.where(direction > 0, high - x_adv, x_adv - low).clamp_min(0)
             return self.radius * _fill_greedily(direction, self._in_radii(room))
         # Pushing against an active bound would waste a part of the step's length.
         free = direction.clamp_min(0) * (x_adv < high) + direction.clamp_max(0) * (x_adv > low)
-        return self.radius * rows.steepest(free, self.norm)
+        return self.radius * vectors.steepest(free, self.norm)
 
     def step(self, x: Tensor, x_adv: Tensor, direction: Tensor, length: Tensor | float) -> Tensor:
         """One of several steps from `x_adv`, of `length` radii."""
@@ -71,35 +76,38 @@ class ThreatModel:
             return length * self.ascent(x_adv, direction)
         # L1 ascent would move a single feature and then lose it to the projection, so head for the best corner.
         corner = x + self.ascent(x, direction)
-        distance = rows.per_row(self.size(x_adv, corner), x).clamp_min(torch.finfo(x.dtype).tiny)
+        distance = vectors.per_row(self.size(x_adv, corner), x).clamp_min(torch.finfo(x.dtype).tiny)
         return (corner - x_adv) * (length / distance).clamp_max(1)
 
     def project(self, x: Tensor, x_adv: Tensor) -> Tensor:
         """An allowed point near `x_adv`, which is returned as it is, to rounding, if it is allowed."""
         if self.norm == torch.inf:
             return self.projector(x)(x_adv)
+        # An input that rounding has left just outside the box must not move where its radius is zero.
+        return torch.where(self.radius > 0, self._into_round_ball(x, x_adv), x)
+
+    def _into_round_ball(self, x: Tensor, x_adv: Tensor) -> Tensor:
         wanted = self._in_radii(x_adv - x)
         boxed = wanted if self.box is None else self._in_radii(self.clip(x_adv) - x)
         if self.norm == 1:
             return self.clip(x + self.radius * _shrink_to_l1_ball(boxed))
         if self.box is None or self.norm > _HIGHEST_SAFE_POWER:
-            inside = rows.per_row(rows.length(boxed, self.norm) <= 1, x)
-            return self.clip(x + self.radius * torch.where(inside, boxed, rows.unit(boxed, self.norm)))
+            inside = vectors.per_row(vectors.length(boxed, self.norm) <= 1, x)
+            return self.clip(x + self.radius * torch.where(inside, boxed, vectors.unit(boxed, self.norm)))
         return self.clip(x + self.radius * wanted * self._shrinkage(wanted.abs(), boxed.abs()))
 
     def projector(self, x: Tensor) -> Callable[[Tensor], Tensor]:
         """`project` for many points around the same `x`."""
         if self.norm != torch.inf:
             return partial(self.project, x)
-        # An input that rounding has left just outside the box may stay where it is.
-        low, high = torch.minimum(self.clip(x - self.radius), x), torch.maximum(self.clip(x + self.radius), x)
+        low, high = (torch.where(self.radius > 0, self.clip(x + sign * self.radius), x) for sign in (-1, 1))
         return lambda x_adv: x_adv.clamp(low, high)
 
     def sample(self, x: Tensor) -> Tensor:
         """A random perturbation: uniform in the L-infinity ball, of length one radius in any other."""
         if self.norm == torch.inf:
             return self.radius * torch.empty_like(x).uniform_(-1, 1)
-        return self.radius * rows.unit(torch.randn_like(x) * (self.radius > 0), self.norm)
+        return self.radius * vectors.unit(torch.randn_like(x) * (self.radius > 0), self.norm)
 
     def _in_radii(self, delta: Tensor) -> Tensor:
         return delta * torch.where(self.radius > 0, 1 / self.radius, 0)
@@ -117,7 +125,7 @@ class ThreatModel:
             unused = 1 - torch.minimum(reached, room_power).sum(1, keepdim=True)
             slope = (wanted_power * (reached < room_power)).sum(1, keepdim=True)
             factor = (factor + unused.clamp_min(0) / slope.clamp_min(tiny)).clamp_max(1)
-        return rows.per_row(factor ** (1 / self.norm), wanted)
+        return vectors.per_row(factor ** (1 / self.norm), wanted)
 
 
 def _fill_greedily(direction: Tensor, room: Tensor) -> Tensor:
@@ -132,5 +140,5 @@ def _shrink_to_l1_ball(v: Tensor) -> Tensor:
     """The Euclidean projection onto the unit L1 ball, by soft thresholding."""
     excess = v.flatten(1).abs().sort(descending=True).values.cumsum(1) - 1
     threshold = (excess / torch.arange(1, excess.shape[1] + 1, device=v.device)).amax(1).clamp_min(0)
-    v = v.sign() * (v.abs() - rows.per_row(threshold, v)).clamp_min(0)
-    return v / rows.per_row(rows.length(v, 1).clamp_min(1), v)
+    v = v.sign() * (v.abs() - vectors.per_row(threshold, v)).clamp_min(0)
+    return v / vectors.per_row(vectors.length(v, 1).clamp_min(1), v)

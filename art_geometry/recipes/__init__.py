@@ -1,1 +1,1 @@
-"""The papers' networks, data sets and experiments."""
+"""The papers' networks and experiments, and the demo."""

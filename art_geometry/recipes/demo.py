@@ -10,9 +10,9 @@ from sklearn.model_selection import train_test_split
 from torch import nn
 
 from art_geometry.evaluation.api import evaluate
-from art_geometry.evaluation.report import Report
-from art_geometry.recipes.models import wrap
-from art_geometry.runtime.modes import seeded
+from art_geometry.loading.models import wrap
+from art_geometry.reporting.report import Report
+from art_geometry.runtime.randomness import seeded
 from art_geometry.trainers.atrm import ATRMTrainer
 from art_geometry.trainers.base import Trainer
 from art_geometry.trainers.isometry import PartialIsometryTrainer

@@ -11,9 +11,9 @@ from art.estimators.classification import PyTorchClassifier
 
 from art_geometry.attacks.atrm import ATRMAttack
 from art_geometry.evaluation.api import evaluate, robustness_curve
-from art_geometry.evaluation.report import Report
 from art_geometry.recipes import studies
 from art_geometry.recipes.runs import Run
+from art_geometry.reporting.report import Report
 
 Measure = Callable[[Run, PyTorchClassifier, str], Any]
 CHECKED_POINTS = 100
@@ -33,7 +33,7 @@ def _evaluate(run: Run, classifier: PyTorchClassifier, name: str, points: int | 
 
 
 def _counts(report: Report) -> dict[str, Any]:
-    titles = [warning.split(":")[0] for warning in report.warnings]
+    titles = [warning.kind.value for warning in report.warnings]
     return {"robust": [int(report.robust.sum()), len(report.robust)], "audit": report.audit, "warnings": titles}
 
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from art_geometry.evaluation import storage
-from art_geometry.evaluation.plots import NotebookFigure, tidy
-from art_geometry.evaluation.tables import Table, interval
 from art_geometry.recipes.experiments import EXPERIMENTS, FIGURE_RADII, Experiment, measure
 from art_geometry.recipes.runs import Options, Run
+from art_geometry.reporting import storage
+from art_geometry.reporting.plots import NotebookFigure, tidy
+from art_geometry.reporting.tables import Table, interval
 from art_geometry.runtime import ranks
 from art_geometry.runtime.files import atomic_writer
 

@@ -17,16 +17,18 @@ from art.estimators.classification import PyTorchClassifier
 from torch.utils.data import DataLoader
 
 from art_geometry.adapter.arrays import check_labels, class_indices
-from art_geometry.adapter.network import Network
+from art_geometry.adapter.network import opened
 from art_geometry.adapter.threats import threat_model
-from art_geometry.evaluation import storage
-from art_geometry.recipes import data, networks
-from art_geometry.recipes.models import wrap
-from art_geometry.recipes.pixels import conform
+from art_geometry.loading import data
+from art_geometry.loading.models import wrap
+from art_geometry.loading.pixels import as_model_inputs
+from art_geometry.recipes import networks
 from art_geometry.recipes.studies import Method, Study
+from art_geometry.reporting import storage
 from art_geometry.runtime import ranks
 from art_geometry.runtime.checkpoints import digest
-from art_geometry.runtime.modes import seeded
+from art_geometry.runtime.randomness import seeded
+from art_geometry.runtime.speedups import Workload
 from art_geometry.trainers.base import Trainer
 from art_geometry.trainers.validation import Validation
 
@@ -101,7 +103,7 @@ class Run:
 
     def _read(self, split: str, points: int | None) -> Arrays:
         raw = data.read(self.options.data or self.study.data, split, root=self.options.data_root, points=points)
-        x = conform(raw)[0]
+        x = as_model_inputs(raw)[0]
         if x.ndim != 4 or x.shape[2] != x.shape[3]:
             raise ValueError(f"The recipes take square images, not inputs of shape {x.shape[1:]}.")
         trial = wrap(networks.small_net(channels=x.shape[1], side=x.shape[2]), x, device="cpu")
@@ -149,9 +151,10 @@ class Run:
                 {} if reduced else {"checkpoint": self.folder / f"tuning-{digest([method.title, value])[:8]}.pt"}
             )
             classifier = self._fit(method, value, (x[kept], y[kept]), 0, reduced, **resumable).classifier
-        network = Network(classifier, x)
-        threats = [threat_model(network, x.shape, *threat) for threat in self.study.threats]
-        clean, *robust = (Validation(network, (x[held], y[held]), threat)() for threat in [None, *threats])
+        with opened(classifier, x) as network:
+            model = network.for_search(Workload(per_pass=len(held), total=len(x)))
+            threats = [None, *(threat_model(network, x.shape, *threat) for threat in self.study.threats)]
+            clean, *robust = (Validation(network, lambda: model, (x[held], y[held]), threat)() for threat in threats)
         return [clean["val_accuracy"], *(scores["val_robust_accuracy"] for scores in robust)]
 
 

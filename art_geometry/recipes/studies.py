@@ -34,7 +34,7 @@ class Method(NamedTuple):
 class Schedule(NamedTuple):
     epochs: int
     batch_size: int
-    probes: int | None
+    probes: int | None = None
     train_points: int | None = None
     test_points: int | None = None
 
@@ -68,7 +68,9 @@ def _isometry_methods(
 ) -> dict[str, Method]:
     return {
         "base": Method("BASE", Trainer, paper=paper["base"]),
-        "iso": Method("ISO", partial(PartialIsometryTrainer, radius=radius), "weight", weights, paper["iso"], True),
+        "iso": Method(
+            "ISO", partial(PartialIsometryTrainer, radius=radius), "weight", weights, paper["iso"], uses_probes=True
+        ),
         "dist": Method("DIST", DistillationTrainer, "temperature", (5, 20, 100), paper["dist"]),
         "jac": Method("JAC", JacobianTrainer, "weight", (0.003, 0.01, 0.1), paper["jac"]),
         "fir": Method("FIR", FisherInformationTrainer, "weight", (1e-5, 1e-4, 1e-3), paper["fir"]),
@@ -98,15 +100,14 @@ ISO_MNIST = Study(
             partial(PartialIsometryTrainer, radius=5.6, condition="bound"),
             "weight",
             (50, 100, 200),
-            (),
-            True,
+            uses_probes=True,
         ),
-        "iso-at": Method("ISO + AT", _isometry_with_pgd, "weight", (3, 10, 30), (), True),
+        "iso-at": Method("ISO + AT", _isometry_with_pgd, "weight", (3, 10, 30), uses_probes=True),
         "iso-defaults": _ISO_DEFAULTS,
         "at-defaults": Method("AT, our defaults", _PGD),
     },
-    full=Schedule(30, 64, None),
-    reduced=Schedule(5, 64, 1, test_points=1000),
+    full=Schedule(epochs=30, batch_size=64),
+    reduced=Schedule(epochs=5, batch_size=64, probes=1, test_points=1000),
     threats=((2, 1.5), (np.inf, 0.15)),
 )
 
@@ -129,8 +130,8 @@ ISO_CIFAR10 = Study(
         "iso-defaults": _ISO_DEFAULTS,
         "at-defaults": Method("AT, our defaults", partial(ATRMTrainer, eps=8 / 255, metric="euclidean")),
     },
-    full=Schedule(30, 64, None),
-    reduced=Schedule(2, 64, 1, 5000, 200),
+    full=Schedule(epochs=30, batch_size=64),
+    reduced=Schedule(epochs=2, batch_size=64, probes=1, train_points=5000, test_points=200),
     threats=((np.inf, 4 / 255), (np.inf, 8 / 255)),
 )
 
@@ -151,21 +152,21 @@ def _atrm_methods(radii: tuple[float, ...], steps: tuple[float, ...], errors: tu
 
 # ATRM names no optimizer, and a schedule only for MNIST. Its radii for colour images, 1 to 10, are taken to be in
 # standardized units; those here are for pixels in [0, 1].
-_atrm_study = partial(Study, full=Schedule(500, 32, None), learning_rate=3e-3, one_cycle=True)
+_atrm_study = partial(Study, full=Schedule(epochs=500, batch_size=32), learning_rate=3e-3, one_cycle=True)
 _COLOUR = (0.25, 0.5, 1.25), (1 / 255, 2 / 255, 4 / 255)
 ATRM_MNIST = _atrm_study(
     "atrm-mnist",
     "mnist",
     networks.conv_small,
     _atrm_methods((0.5, 1, 2), (0.025, 0.05, 0.1), (0.32, 0.30, 0.26, 0.22, 0.72, 0.82)),
-    reduced=Schedule(10, 64, None),
+    reduced=Schedule(epochs=10, batch_size=64),
 )
 ATRM_CIFAR10 = _atrm_study(
     "atrm-cifar10",
     "cifar10",
     networks.conv_large,
     _atrm_methods(*_COLOUR, (6.76, 6.35, 5.82, 5.35, 5.81, 6.25)),
-    reduced=Schedule(2, 64, None, 5000, 2000),
+    reduced=Schedule(epochs=2, batch_size=64, train_points=5000, test_points=2000),
     augment=True,
 )
 ATRM_SVHN = _atrm_study(
@@ -173,5 +174,5 @@ ATRM_SVHN = _atrm_study(
     "svhn",
     networks.conv_large,
     _atrm_methods(*_COLOUR, (2.09, 1.95, 1.82, 1.56)),
-    reduced=Schedule(2, 64, None, 5000, 2000),
+    reduced=Schedule(epochs=2, batch_size=64, train_points=5000, test_points=2000),
 )

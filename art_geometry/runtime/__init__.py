@@ -1,1 +1,1 @@
-"""How torch runs a model: module modes, BatchNorm statistics, kernels, chunks, checkpoints and ranks."""
+"""How torch runs a model: modes, second derivatives, checked speed-ups, chunks, checkpoints and ranks."""

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from art_geometry.runtime.interception import Rules
+
 
 class RowwiseBatchNorm:
     """BatchNorm for one forward pass. Inside `held()`, no gradient passes through the statistics, so rows do not mix.
@@ -21,6 +23,7 @@ class RowwiseBatchNorm:
         self.update_running = update_running
         self.used_batch_statistics = False
         self.holding = False
+        self._counter: Tensor | None = None
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -30,11 +33,17 @@ class RowwiseBatchNorm:
         finally:
             self.holding = False
 
-    def replacements(self) -> dict[Any, Callable[..., Any]]:
-        return {F.batch_norm: self._normalize} | ({} if self.update_running else {Tensor.add_: _skip_batch_counter})
+    def rules(self) -> Rules:
+        return {F.batch_norm: self._normalize} | ({} if self.update_running else {Tensor.add_: self._note_counter})
+
+    def _note_counter(self, proceed: Callable[..., Tensor], tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """A BatchNorm module adds 1 to `num_batches_tracked` just before it calls `batch_norm`, which takes it off."""
+        self._counter = tensor if tensor.ndim == 0 and tensor.dtype == torch.long else None
+        return proceed(tensor, *args, **kwargs)
 
     def _normalize(
         self,
+        _: Callable[..., Tensor],
         input: Tensor,
         running_mean: Tensor | None,
         running_var: Tensor | None,
@@ -51,11 +60,14 @@ class RowwiseBatchNorm:
             axes = [0, *range(2, input.ndim)]
             mean = precise.mean(axes)
             variance = (precise - mean.view(per_channel)).square().mean(axes)
+            if self._counter is not None and running_mean is not None:
+                self._counter.sub_(1)
+                self._counter = None
             if self.update_running and running_mean is not None and running_var is not None:
                 count = input.numel() // input.shape[1]
                 running_mean.lerp_(mean.detach(), momentum)
                 running_var.lerp_(variance.detach() * count / max(count - 1, 1), momentum)
-            mean, variance = _Gate.apply(mean, self), _Gate.apply(variance, self)
+            mean, variance = _Holdable.apply(mean, self), _Holdable.apply(variance, self)
         else:
             assert running_mean is not None and running_var is not None
             # Copies, because a later train-mode pass updates the buffers in place.
@@ -65,7 +77,7 @@ class RowwiseBatchNorm:
         return (precise * scale.view(per_channel)).add_(shift.view(per_channel)).to(input.dtype)
 
 
-class _Gate(torch.autograd.Function):
+class _Holdable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, statistic: Tensor, owner: RowwiseBatchNorm) -> Tensor:
         ctx.owner = owner
@@ -74,10 +86,3 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:  # type: ignore[override]
         return (None if ctx.owner.holding else grad), None
-
-
-def _skip_batch_counter(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """BatchNorm modules add 1 to `num_batches_tracked` before they call `batch_norm`."""
-    if tensor.ndim == 0 and tensor.dtype == torch.long:
-        return tensor
-    return tensor.add_(*args, **kwargs)

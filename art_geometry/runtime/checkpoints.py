@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,20 @@ import torch
 from torch import Tensor, nn
 
 from art_geometry.runtime import ranks
-from art_geometry.runtime.files import PathLike, atomic_writer
+from art_geometry.runtime.files import PathLike, atomic_writer, save_tensors
 
-FORMAT, VERSION = "art_geometry.checkpoint", 1
+FORMAT, VERSION = "art_geometry.checkpoint", 2
 
 
 class Checkpoint:
-    """A file tied to a run by `identity`, whose keys name what must match: "model", "data" and so on."""
+    """A file tied to a run by `identity`, whose keys name what must match: "model", "data" and so on.
 
-    def __init__(self, path: PathLike, identity: dict[str, Any]) -> None:
-        self.path = Path(path)
-        self.identity = {name: digest(value) for name, value in identity.items()}
+    `in_version_1` gives the identity that format version 1 recorded for the same run.
+    """
+
+    def __init__(self, path: PathLike, identity: dict[str, Any], in_version_1: Callable[[], dict[str, Any]]) -> None:
+        self.path, self._in_version_1 = Path(path), in_version_1
+        self.identity = _digests(identity)
 
     def load(self) -> dict[str, Any] | None:
         """The saved state, or None before the first save. The first rank reads it for all."""
@@ -42,7 +46,7 @@ class Checkpoint:
         if ranks.is_first():
             with atomic_writer(self.path) as file:
                 content = {"format": FORMAT, "version": VERSION, "identity": self.identity, "state": _plain(state)}
-                torch.save(content, file)
+                save_tensors(content, file)
                 file.seek(0)
                 if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file):
                     raise ValueError(f"checkpoint: the run's state holds objects that cannot load safely: {unsafe}.")
@@ -62,7 +66,8 @@ class Checkpoint:
             raise ValueError(f"checkpoint {self.path} was not written by art_geometry. {remedy}")
         if content["version"] > VERSION:
             raise ValueError(f"checkpoint {self.path} has format version {content['version']}: upgrade art_geometry.")
-        if different := [name for name, value in self.identity.items() if content["identity"].get(name) != value]:
+        expected = _digests(self._in_version_1()) if content["version"] == 1 else self.identity
+        if different := [name for name, value in expected.items() if content["identity"].get(name) != value]:
             raise ValueError(f"checkpoint {self.path} was made for a different {' and '.join(different)}. {remedy}")
         return dict(content["state"])
 
@@ -76,7 +81,7 @@ def architecture(model: nn.Module) -> list[Any]:
 def digest(value: Any) -> str:
     """A hash of nested containers, arrays and plain values that is the same in every process."""
     if isinstance(value, Tensor):
-        value = value.detach().cpu().double().numpy()
+        value = (value.dequantize() if value.is_quantized else value).detach().cpu().double().numpy()
     state = hashlib.sha256()
     if isinstance(value, np.ndarray):
         state.update(repr(value.shape).encode())
@@ -92,6 +97,10 @@ def digest(value: Any) -> str:
     else:
         state.update(_without_addresses(repr(value)).encode())
     return state.hexdigest()
+
+
+def _digests(identity: dict[str, Any]) -> dict[str, str]:
+    return {name: digest(value) for name, value in identity.items()}
 
 
 def _without_addresses(text: str) -> str:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import psutil
 import torch
+
+from art_geometry.runtime.switch import Speedup, allowed_speedups
 
 Result = TypeVar("Result")
 
@@ -25,7 +28,7 @@ def free_bytes(device: torch.device) -> int:
 
 def chunk_size(device: torch.device, item_bytes: float, weight_bytes: int = 0) -> int:
     """How many items of `item_bytes` to process together. Large weights need more items to pay for reading them."""
-    if device.type == "cuda":
+    if device.type == "cuda" or Speedup.CHUNKS not in allowed_speedups():
         return items_in_memory(device, item_bytes)
     return max(1, int(max(_CPU_BYTES, 4 * weight_bytes) / max(item_bytes, 1)))
 
@@ -41,7 +44,7 @@ def in_chunks(work: Callable[[slice], Result], total: int, size: int) -> Iterato
     start = 0
     while start < total:
         remaining = total - start
-        length = -(-remaining // -(-remaining // size))
+        length = math.ceil(remaining / math.ceil(remaining / size))
         try:
             result = work(slice(start, start + length))
         except torch.OutOfMemoryError:

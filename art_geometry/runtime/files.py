@@ -6,7 +6,9 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
+
+import torch
 
 PathLike = str | os.PathLike[str]
 
@@ -24,5 +26,15 @@ def atomic_writer(path: PathLike, *, overwrite: bool = True) -> Iterator[BinaryI
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
+    except OSError as error:
+        raise type(error)(f"Could not write {path}: {error.strerror or error}") from error
     finally:
         draft.unlink(missing_ok=True)
+
+
+def save_tensors(content: Any, file: BinaryIO) -> None:
+    """`torch.save`, which hides a full disk behind a RuntimeError about its archive."""
+    try:
+        torch.save(content, file)
+    except RuntimeError as error:
+        raise error.__context__ if isinstance(error.__context__, OSError) else error from None

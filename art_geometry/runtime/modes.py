@@ -1,32 +1,71 @@
-"""Temporary changes to a model or to the random generators, each undone on exit."""
+"""Temporary changes to a model and to torch's settings, each undone on exit."""
 
 from __future__ import annotations
 
-import random
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parameter import is_lazy
 
-from art_geometry.runtime.constants import constant_weights
-from art_geometry.runtime.heap import retained_heap
+_locks: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
+
+
+@contextmanager
+def borrowed(model: nn.Module) -> Iterator[None]:
+    """The setting for a public call, whatever the caller's `no_grad`, `inference_mode` or autocast.
+
+    Calls on one model from several threads take turns, since each changes its flags.
+    """
+    # A compiled model has no second derivative, and would compile again for each new batch size.
+    eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+    with (
+        _locks.setdefault(model, threading.RLock()),
+        eager,
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        without_autocast("cpu"),
+        without_autocast("cuda"),
+        without_replicas(model),
+    ):
+        yield
+
+
+def without_autocast(device_type: str) -> AbstractContextManager[Any]:
+    enabled = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    return torch.autocast(device_type, enabled=False) if enabled else nullcontext()
+
+
+@contextmanager
+def without_replicas(model: Any) -> Iterator[None]:
+    """`DataParallel` runs its replicas in threads, which no function mode reaches. With no devices it runs none."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    wrappers = [(module, module.device_ids) for module in modules if isinstance(module, nn.DataParallel)]
+    try:
+        for wrapper, _ in wrappers:
+            wrapper.device_ids = []
+        yield
+    finally:
+        for wrapper, device_ids in wrappers:
+            wrapper.device_ids = device_ids
 
 
 @contextmanager
 def module_mode(model: nn.Module, *, training: bool, freeze_batchnorm: bool = False) -> Iterator[None]:
     """Put `model` in train or eval mode, then give each submodule its own flag back."""
     flags = [(module, module.training) for module in model.modules()]
-    model.train(training)
-    if freeze_batchnorm:
-        for module, _ in flags:
-            if isinstance(module, _BatchNorm):
-                module.eval()
     try:
+        with suppress(NotImplementedError):  # an exported graph keeps the mode in which it was exported
+            model.train(training)
+        if freeze_batchnorm:
+            for module, _ in flags:
+                if hasattr(module, "num_batches_tracked"):  # every kind of BatchNorm, timm's included
+                    module.eval()
         yield
     finally:
         for module, flag in flags:
@@ -34,63 +73,47 @@ def module_mode(model: nn.Module, *, training: bool, freeze_batchnorm: bool = Fa
                 module.training = flag
 
 
+class SavedBuffers:
+    """A model's buffers as they are now. A pass may write to one, resize it or replace it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._saved = [
+            (module, name, buffer, buffer.clone())
+            for module in model.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+            if not is_lazy(buffer) and buffer.layout is torch.strided and not buffer.is_inference()
+        ]
+
+    @torch.no_grad()
+    def restore(self) -> bool:
+        """Puts them back, and says whether any had changed."""
+        changed = False
+        for module, name, buffer, values in self._saved:
+            if getattr(module, name) is not buffer or not torch.equal(buffer, values):
+                setattr(module, name, buffer)
+                (buffer if buffer.shape == values.shape else buffer.resize_as_(values)).copy_(values)
+                changed = True
+        return changed
+
+
 @contextmanager
-def differentiating() -> Iterator[None]:
-    """The setting for many passes with gradients, even under the caller's `no_grad` or `inference_mode`."""
-    # A compiled model has no second derivative, and would compile again for each new batch size.
-    eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
-    with eager, torch.inference_mode(False), torch.enable_grad(), retained_heap():
-        yield
+def kept_buffers(model: nn.Module) -> Iterator[SavedBuffers]:
+    saved = SavedBuffers(model)
+    try:
+        yield saved
+    finally:
+        saved.restore()
 
 
 @contextmanager
 def frozen(model: nn.Module) -> Iterator[None]:
     """Eval mode with no weight gradients."""
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    with differentiating(), module_mode(model, training=False), constant_weights():
+    trainable = [weight for weight in model.parameters() if weight.requires_grad and not weight.is_inference()]
+    with module_mode(model, training=False):
         try:
-            for parameter in trainable:
-                parameter.requires_grad_(False)
+            for weight in trainable:
+                weight.requires_grad_(False)
             yield
         finally:
-            for parameter in trainable:
-                parameter.requires_grad_(True)
-
-
-def random_state() -> dict[str, Any]:
-    """Every global generator's state, in types that `torch.load(weights_only=True)` accepts."""
-    name, keys, *rest = np.random.get_state()
-    return {
-        "python": random.getstate(),
-        "numpy": (name, np.asarray(keys).tolist(), *rest),
-        "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
-    }
-
-
-def set_random_state(state: dict[str, Any]) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["torch"])
-    if torch.cuda.is_initialized():
-        torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Draw from `seed`, and leave the global generators as they were."""
-    state = random_state()
-    try:
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
-        torch.default_generator.manual_seed(seed)
-        if torch.cuda.is_initialized():
-            torch.cuda.manual_seed_all(seed)
-        yield
-    finally:
-        set_random_state(state)
-
-
-def draw_seed() -> int:
-    """A seed from torch's generator, so that `torch.manual_seed` makes a run repeatable."""
-    return int(torch.randint(2**31, (), device="cpu"))
+            for weight in trainable:
+                weight.requires_grad_(True)

@@ -8,10 +8,10 @@ _TF32_ROUNDING = 2**-8  # by default, a GPU's float32 convolutions keep only 10 
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """On a CPU that lacks its kernels, bfloat16 is several times slower than float32."""
-    if device.type != "cpu":
-        return True
-    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    """Whether it is native. Emulated, as on a T4 or a CPU without the instructions, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
 
 
 def rounding(device: torch.device, dtype: torch.dtype) -> float:

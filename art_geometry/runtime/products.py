@@ -1,96 +1,47 @@
-"""Large dense layers on the CPU through oneDNN. torch sends them to MKL, which runs at half speed on AMD processors."""
+"""Quicker forms of the matrix products in dense layers and attention, on the CPU."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import Function
 
-LEAST_MULTIPLICATIONS = 2**22
-_LEAST_PACKED_WEIGHTS, _TYPICAL_ROWS = 2**15, 64
-AVAILABLE = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+_LEAST_WEIGHTS = 2**15
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, differentiable any number of times."""
-    if not _gains(x, weight):
-        return F.linear(x, weight, bias)
-    flat = x.reshape(-1, x.shape[-1])
-    # Two nodes, so that autograd can skip the weight's gradient when only the input's is wanted.
-    output = _InWeight.apply(weight, [flat])
-    if flat.requires_grad and torch.is_grad_enabled():
-        output = _InInput.apply(output, flat, weight)
-    output = output if bias is None else output.add_(bias)
-    return output if x.ndim == 2 else output.view(*x.shape[:-1], -1)
+def has_slow_matrix_products() -> bool:
+    """torch sends float32 products to MKL, which leaves AVX-512 unused on AMD. Its convolutions go to oneDNN."""
+    capabilities = torch.cpu.get_capabilities()
+    return "AMD" in capabilities.get("cpu_name", "") and bool(capabilities.get("avx512_f"))
 
 
-def packed(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    """`F.linear` for many calls with a constant weight, which the first call puts into oneDNN's own layout."""
-    if not (AVAILABLE and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _LEAST_PACKED_WEIGHTS):
-        return lambda x: F.linear(x, weight, bias)
-    blocked = cache(lambda: torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS))
-    product = torch.ops.mkldnn._linear_pointwise.default
-    return lambda x: product(x, blocked(), bias, "none", [], "")
+def is_large_dense(weight: Tensor) -> bool:
+    return weight.ndim == 2 and weight.dtype == torch.float32 and weight.numel() >= _LEAST_WEIGHTS
 
 
-def _gains(x: Tensor, weight: Tensor) -> bool:
-    return (
-        AVAILABLE
-        and weight.ndim == 2
-        and x.numel() * len(weight) >= LEAST_MULTIPLICATIONS
-        and type(x) is Tensor
-        and x.is_cpu
-        and x.dtype == weight.dtype == torch.float32
-        and x.shape[-1] == weight.shape[1]
-        and x.layout is weight.layout is torch.strided
-        and not torch._C._are_functorch_transforms_active()
-    )
+def dense_as_convolution(
+    convolve: Callable[..., Tensor],
+    proceed: Callable[..., Tensor],
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """A rule for `linear`: a 1 x 1 convolution down a column of pixels, one for each input vector."""
+    if not is_large_dense(weight):
+        return proceed(input, weight, bias)
+    column = input.reshape(1, -1, 1, input.shape[-1]).permute(0, 3, 1, 2)
+    # A dilation changes nothing for this kernel, but without one a single thread falls back to MKL.
+    output = convolve(column, weight[:, :, None, None], bias, dilation=(1, 2))
+    return output.permute(0, 2, 3, 1).reshape(*input.shape[:-1], -1)
 
 
-class _InWeight(Function):
-    """The product, with its gradient in the weight. `x` comes in a list, which hides it from autograd's graph."""
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, x: list[Tensor]) -> Tensor:
-        if ctx.needs_input_grad[0]:
-            ctx.save_for_backward(*x)
-        dense = weight if weight.is_contiguous() or weight.T.is_contiguous() else weight.contiguous()
-        return torch.ops.mkldnn._linear_pointwise(x[0], dense, None, "none", [], "")
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        return linear(grad.T, ctx.saved_tensors[0].T), None
-
-
-class _InInput(Function):
-    @staticmethod
-    def forward(ctx: Any, output: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.mark_dirty(output)
-        ctx.save_for_backward(weight)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:  # type: ignore[override]
-        product = _OverDirections.apply if torch._C._functorch.is_batchedtensor(grad) else linear
-        return grad, product(grad, ctx.saved_tensors[0].T), None
-
-
-class _OverDirections(Function):
-    """`linear` under `vmap`, whose axis just adds rows. Autograd records what the rule does, not this function."""
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        pass
-
-    @staticmethod
-    def forward(x: Tensor, weight: Tensor) -> Tensor:
-        return F.linear(x, weight)
-
-    @staticmethod
-    def vmap(info: Any, axes: tuple[int, None], x: Tensor, weight: Tensor) -> tuple[Tensor, int]:
-        return linear(x.movedim(axes[0], 0), weight), 0
+def attention_as_products(proceed: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """A rule for `scaled_dot_product_attention`, whose fused backward pass gains nothing from bfloat16 on the CPU."""
+    unusual = len(args) != 3 or kwargs.get("attn_mask") is not None
+    if unusual or any(map(kwargs.get, ("dropout_p", "is_causal", "enable_gqa"))) or not args[0].requires_grad:
+        return proceed(*args, **kwargs)
+    query, key, value = args
+    scale = query.shape[-1] ** -0.5 if kwargs.get("scale") is None else kwargs["scale"]
+    return ((query * scale) @ key.mT).softmax(-1) @ value

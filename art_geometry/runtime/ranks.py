@@ -10,19 +10,30 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from tqdm.auto import tqdm
 
 Value = TypeVar("Value")
 
 
+def start_device(name: str) -> torch.device:
+    """Makes "auto", "cpu", "cuda" or "cuda:N" current. Under torchrun, the ranks take one card each from N on."""
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    card = int(name.partition(":")[2] or 0) + int(os.environ.get("LOCAL_RANK", "0"))
+    if card >= torch.cuda.device_count():
+        raise ValueError(f"--device {name} needs GPU {card}, but torch finds {torch.cuda.device_count() or 'no GPU'}.")
+    torch.cuda.init()  # until then a seed for CUDA is only queued
+    torch.cuda.set_device(card)
+    return torch.device("cuda", card)
+
+
 @contextmanager
-def torchrun_group(*, cuda: bool) -> Iterator[None]:
+def torchrun_group(device: torch.device) -> Iterator[None]:
     """Joins the process group if torchrun started this process."""
     if int(os.environ.get("WORLD_SIZE", "1")) == 1 or dist.is_initialized():
         yield
         return
-    if cuda := cuda and torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if cuda else "gloo")
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         yield
     finally:
@@ -39,6 +50,25 @@ def index() -> int:
 
 def is_first() -> bool:
     return index() == 0
+
+
+def progress_bar(total: int, description: str, verbose: bool) -> tqdm:
+    """Over points, shown by the first rank only."""
+    return tqdm(
+        total=total, desc=description, unit="point", disable=not (verbose and total and is_first()), leave=False
+    )
+
+
+@contextmanager
+def first_goes_first() -> Iterator[None]:
+    """For a download, which the other ranks then find in place."""
+    if not is_first():
+        gather(None)
+    try:
+        yield
+    finally:
+        if is_first():
+            gather(None)
 
 
 def shard() -> slice:

@@ -11,50 +11,52 @@ import torch
 from art.attacks import EvasionAttack
 
 from art_geometry.adapter.arrays import class_indices
+from art_geometry.adapter.art_attacks import generate
+from art_geometry.adapter.capabilities import require_atrm_derivatives
 from art_geometry.adapter.network import Network
-from art_geometry.adapter.threats import threat_model
+from art_geometry.adapter.threats import step_in_radii, threat_model
 from art_geometry.attacks.atrm import ATRMAttack
-from art_geometry.attacks.atrm_search import ATRMOptions, ATRMSearch
-from art_geometry.attacks.foreign import generate
 from art_geometry.geometry import ThreatModel
-from art_geometry.runtime.constants import constant_weights
-from art_geometry.runtime.modes import module_mode, seeded
+from art_geometry.runtime.modes import module_mode
+from art_geometry.runtime.randomness import seeded
+from art_geometry.search.atrm import ATRMOptions, ATRMSearch
+from art_geometry.search.stages import Points
 from art_geometry.trainers.objective import Batch
+from art_geometry.trainers.trainee import Trainee
 
 
 @dataclass
 class ATRMExamples:
     """Replaces a share of each batch by ATRM's examples, at a radius that grows from zero over `ramp` epochs."""
 
-    network: Network
+    trainee: Trainee
     options: ATRMOptions
     threat: ThreatModel
-    step: torch.Tensor
+    step: torch.Tensor | None
     ratio: float
     ramp: float
-    noisy_start: bool
+    noisy_start: bool = False
 
     def __call__(self, batch: Batch) -> Batch:
         chosen = batch.share(self.ratio)
         x, labels = batch.x[chosen], class_indices(batch.labels)[chosen]
         growth = batch.growth(self.ramp)
         threat = replace(self.threat, radius=batch.own(self.threat.radius) * growth)[chosen]
-        step = batch.own(self.step)
-        step = step if len(step) == 1 else step[chosen]
-        options = self.options
+        points, options = Points(x, labels, threat, np.arange(len(x))), self.options
+        step = self.step if self.step is None or len(self.step) == 1 else batch.own(self.step)[chosen]
         if options.sigma is not None:
             options = replace(options, sigma=options.sigma * growth)
-        with module_mode(self.network.model, training=False), constant_weights():
+        with module_mode(self.trainee.network.model, training=False):
             if self.noisy_start and options.max_iter == 1 and options.num_random_init == 0 and options.sigma is None:
-                return batch.with_inputs(chosen, self._noisy_step(x, labels, threat, step))
+                return batch.with_inputs(chosen, self._noisy_step(points, step))
             if self.noisy_start and options.max_iter > 1:
                 options = replace(options, num_random_init=max(1, options.num_random_init))
-            return batch.with_inputs(chosen, ATRMSearch(self.network, options, x, labels, threat, step).run().x_adv)
+            return batch.with_inputs(chosen, ATRMSearch(self.trainee.for_search, options, points, step).run().x_adv)
 
     @cached_property
     def _may_leave_box(self) -> bool:
         """Clipping costs one-step L-infinity training several points, but some models are undefined outside the box."""
-        network = self.network
+        network = self.trainee.network
         if self.threat.norm != np.inf or network.box is None or network.preprocessing.has_defences:
             return False
         reach = 2 * self.threat.radius.max()
@@ -65,15 +67,13 @@ class ATRMExamples:
             ]
         )
         with torch.no_grad(), seeded(0):
-            return network.sample.ndim > 2 and bool(network(outside).isfinite().all())
+            return network.sample.ndim > 2 and bool(network.logits(outside).isfinite().all())
 
-    def _noisy_step(
-        self, x: torch.Tensor, labels: torch.Tensor, threat: ThreatModel, step: torch.Tensor
-    ) -> torch.Tensor:
+    def _noisy_step(self, points: Points, step: torch.Tensor | None) -> torch.Tensor:
         """Without noise, and with a projection, one-step training overfits to its own step."""
-        clip = (lambda points: points) if self._may_leave_box else threat.clip
-        start = clip(x + threat.sample(x))
-        return clip(ATRMSearch(self.network, self.options, x, labels, threat, step).step_from(start))
+        clip = (lambda x: x) if self._may_leave_box else points.threat.clip
+        start = clip(points.x + points.threat.sample(points.x))
+        return clip(ATRMSearch(self.trainee.for_search, self.options, points, step).step_from(start))
 
 
 class ForeignExamples:
@@ -93,15 +93,20 @@ class ForeignExamples:
         return batch.with_inputs(chosen, x.lerp(x_adv, batch.growth(self._ramp)))
 
 
+def atrm_examples(owner: Any, trainee: Trainee, shape: tuple[int, ...], *, ratio: float, ramp: float) -> ATRMExamples:
+    """`owner` is an `ATRMTrainer` or an `ATRMAttack`."""
+    network, options = trainee.network, ATRMOptions.of(owner)
+    threat = threat_model(network, shape, owner.norm, owner.eps, owner.mask)
+    with module_mode(network.model, training=False):
+        require_atrm_derivatives(network, options.metric)
+    return ATRMExamples(trainee, options, threat, step_in_radii(network, shape, owner), ratio, ramp)
+
+
 def examples_from(
-    attack: EvasionAttack, network: Network, shape: tuple[int, ...], ratio: float, ramp: float, mask: Any
+    attack: EvasionAttack, trainee: Trainee, shape: tuple[int, ...], ratio: float, ramp: float, mask: Any
 ) -> ATRMExamples | ForeignExamples:
     """`mask` is a tensor shaped like a threat model's radius, or None."""
-    if type(attack) is not ATRMAttack or attack.estimator is not network.classifier:
-        return ForeignExamples(network, attack, ratio, ramp, mask)
-    options = ATRMOptions.of(attack)
-    with module_mode(network.model, training=False):
-        options.check_network(network)
-    threat = threat_model(network, shape, attack.norm, attack.eps, attack.mask).scaled(1.0 if mask is None else mask)
-    step = options.step_in_radii(network, shape, attack.eps)
-    return ATRMExamples(network, options, threat, step, ratio, ramp, noisy_start=False)
+    if type(attack) is not ATRMAttack or attack.estimator is not trainee.network.classifier:
+        return ForeignExamples(trainee.network, attack, ratio, ramp, mask)
+    examples = atrm_examples(attack, trainee, shape, ratio=ratio, ramp=ramp)
+    return examples if mask is None else replace(examples, threat=examples.threat.scaled(mask))

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from art.estimators.classification import PyTorchClassifier
 
-from art_geometry.adapter.network import Network
-from art_geometry.adapter.options import require_number
-from art_geometry.adapter.threats import non_negative, parse_norm, threat_model
-from art_geometry.attacks.atrm_search import ATRMOptions
-from art_geometry.runtime.modes import module_mode
-from art_geometry.trainers.adversarial import ATRMExamples
+from art_geometry.adapter.threats import check_eps_step, non_negative, parse_norm
+from art_geometry.runtime.arguments import require_number
+from art_geometry.search.atrm import ATRMOptions
+from art_geometry.trainers.adversarial import ATRMExamples, atrm_examples
 from art_geometry.trainers.base import Trainer
 from art_geometry.trainers.batches import Source
-from art_geometry.trainers.loop import FitOptions
 from art_geometry.trainers.objective import Batch, Objective
+from art_geometry.trainers.trainee import Trainee
 
 
 class ATRMTrainer(Trainer):
@@ -50,8 +49,8 @@ class ATRMTrainer(Trainer):
         sigma: float | None = None,
         mask: np.ndarray | None = None,
         decay: float | None = None,
-        damping: float = 0.1,
-        lanczos_steps: int = 10,
+        damping: float = ATRMOptions.damping,
+        lanczos_steps: int = ATRMOptions.lanczos_steps,
         outputs: str = "auto",
         threshold: float | None = None,
         **unknown: Any,
@@ -64,20 +63,17 @@ class ATRMTrainer(Trainer):
         non_negative(eps, "eps")
         require_number("ratio", ratio, positive=True, at_most=1)
         require_number("ramp", ramp)
+        check_eps_step(eps_step)
         ATRMOptions.of(self)
 
-    def _objective(self, network: Network, source: Source, options: FitOptions) -> Objective:
-        search = ATRMOptions.of(self)
-        threat = threat_model(network, source.shape, self.norm, self.eps, self.mask)
-        step = search.step_in_radii(network, source.shape, self.eps)
-        with module_mode(network.model, training=False):
-            search.check_network(network)
-        return _Adversarial(ATRMExamples(network, search, threat, step, self.ratio, self.ramp, self.noisy_start))
+    def _objective(self, trainee: Trainee, source: Source) -> Objective:
+        examples = atrm_examples(self, trainee, source.shape, ratio=self.ratio, ramp=self.ramp)
+        return _Adversarial(replace(examples, noisy_start=self.noisy_start))
 
 
 class _Adversarial(Objective):
     def __init__(self, examples: ATRMExamples) -> None:
-        super().__init__(examples.network)
+        super().__init__(examples.trainee)
         self._examples, self.threat = examples, examples.threat
 
     def perturb(self, batch: Batch) -> Batch:

@@ -11,16 +11,21 @@ import torch
 from art.defences.trainer import Trainer as ARTTrainer
 from art.estimators.classification import PyTorchClassifier
 
+from art_geometry.adapter.forward import ModelCall, with_model_call
+from art_geometry.adapter.keywords import refuse_unknown
 from art_geometry.adapter.network import Network, check_classifier
-from art_geometry.adapter.options import refuse_unknown
 from art_geometry.adapter.outputs import check_output_options
 from art_geometry.adapter.threats import threat_model
-from art_geometry.runtime.checkpoints import Checkpoint, architecture
+from art_geometry.runtime.checkpoints import Checkpoint
 from art_geometry.runtime.files import PathLike
-from art_geometry.runtime.modes import differentiating, module_mode, seeded
+from art_geometry.runtime.modes import borrowed, frozen, kept_buffers, module_mode
+from art_geometry.runtime.randomness import seeded
 from art_geometry.trainers.batches import ArraySource, GeneratorSource, Source
-from art_geometry.trainers.loop import FitOptions, Loop, Record
+from art_geometry.trainers.loop import Loop
 from art_geometry.trainers.objective import Objective
+from art_geometry.trainers.options import FitOptions, Record
+from art_geometry.trainers.resuming import checkpoint_of
+from art_geometry.trainers.trainee import Trainee
 from art_geometry.trainers.validation import Validation
 
 _FIT_OPTIONS = [field.name for field in fields(FitOptions)]
@@ -95,9 +100,22 @@ class Trainer(ARTTrainer):
             mixed_precision: Run the model's passes in bfloat16. The weights stay in float32.
             verbose: Show a progress bar.
         """
-        given = locals()
         refuse_unknown(unknown, self.fit, "fit")
-        options = self._checked(FitOptions(**{name: given[name] for name in _FIT_OPTIONS}))
+        options = FitOptions(
+            validation_data=validation_data,
+            nb_epochs=nb_epochs,
+            scheduler=scheduler,
+            scheduler_interval=scheduler_interval,
+            freeze_batchnorm=freeze_batchnorm,
+            checkpoint=checkpoint,
+            validation_eps=validation_eps,
+            validation_norm=validation_norm,
+            keep_best=keep_best,
+            callback=callback,
+            mixed_precision=mixed_precision,
+            verbose=verbose,
+        )
+        self._check(options)
         self._train(ArraySource(self.classifier, x, y, batch_size, drop_last), options)
 
     def fit_generator(self, generator: Any, nb_epochs: int = 20, **options: Any) -> None:
@@ -109,25 +127,25 @@ class Trainer(ARTTrainer):
             **options: The keywords of `fit`, apart from `batch_size` and `drop_last`.
         """
         refuse_unknown(options, _FIT_OPTIONS, "fit_generator")
-        checked = self._checked(
-            FitOptions(nb_epochs=nb_epochs, **{k: options[k] for k in options if k in _FIT_OPTIONS})
-        )
+        given: dict[str, Any] = (Trainer.fit.__kwdefaults__ or {}) | options | {"nb_epochs": nb_epochs}
+        checked = FitOptions(**{name: given[name] for name in _FIT_OPTIONS})
+        self._check(checked)
         self._train(GeneratorSource(self.classifier, generator), checked)
 
     def predict(self, x: np.ndarray, **kwargs: Any) -> np.ndarray:
         """The classifier's own `predict`."""
         with module_mode(self.classifier.model, training=False):
-            return self.classifier.predict(x, **kwargs)
+            return with_model_call(self.classifier, ModelCall(self.classifier)).predict(x, **kwargs)
 
-    def _objective(self, network: Network, source: Source, options: FitOptions) -> Objective:
-        return Objective(network)
+    def _objective(self, trainee: Trainee, source: Source) -> Objective:
+        return Objective(trainee)
 
     def _settings(self) -> dict[str, Any]:
         """What a checkpoint must agree on."""
         # A trailing underscore marks a value derived from the data.
         return {k: v for k, v in vars(self).items() if k != "history" and not k.startswith("_") and not k.endswith("_")}
 
-    def _checked(self, options: FitOptions) -> FitOptions:
+    def _check(self, options: FitOptions) -> None:
         optimizer = self.classifier.optimizer
         if optimizer is None:
             raise ValueError("classifier has no optimizer: pass optimizer= to PyTorchClassifier.")
@@ -136,22 +154,21 @@ class Trainer(ARTTrainer):
         weights = {id(p) for p in self.classifier.model.parameters() if p.requires_grad}
         if not any(id(p) in weights for group in optimizer.param_groups for p in group["params"]):
             raise ValueError("classifier's optimizer holds none of its model's trainable parameters.")
+        if any(weight.is_inference() for weight in self.classifier.model.parameters()):
+            raise ValueError("The model was built under inference_mode, so it cannot train. Build it outside.")
         options.check(optimizer)
-        return options
 
     def _train(self, source: Source, options: FitOptions) -> None:
-        with differentiating():
+        model = self.classifier.model
+        with borrowed(model):
             checkpoint = self._checkpoint(source, options)
             saved = None if checkpoint is None else checkpoint.load()
-            with seeded(0):  # trial passes must not use up the run's random numbers
-                network = Network(
-                    self.classifier,
-                    source.preview,
-                    outputs=self.outputs,
-                    threshold=self.threshold,
-                    mixed_precision=options.mixed_precision,
-                )
-                objective = self._objective(network, source, options)
+            # Trial passes must not use up the run's random numbers, nor leave a mark on the model.
+            with seeded(0), kept_buffers(model):
+                with frozen(model):
+                    network = Network(self.classifier, source.preview, outputs=self.outputs, threshold=self.threshold)
+                objective = self._objective(Trainee(network, source, options), source)
+                _ = network.trial  # it refuses some models, and that must come before the work
             validation = self._validation(objective, source, options)
             self.history = []
             Loop(objective, source, options, validation, self.history).run(checkpoint, saved)
@@ -166,17 +183,9 @@ class Trainer(ARTTrainer):
             threat = threat_model(objective.network, source.shape, norm, options.validation_eps, self.mask)
         elif options.validation_norm is not None:
             raise ValueError("validation_norm needs validation_eps.")
-        return Validation(objective.network, options.validation_data, threat)
+        return Validation(
+            objective.trainee.network, lambda: objective.trainee.for_search.precise, options.validation_data, threat
+        )
 
     def _checkpoint(self, source: Source, options: FitOptions) -> Checkpoint | None:
-        if options.checkpoint is None:
-            return None
-        optimizer = self.classifier.optimizer
-        identity = {
-            "model": architecture(self.classifier.model),
-            "method": [type(self).__name__, self._settings(), options.freeze_batchnorm, repr(self.classifier.loss)],
-            "data set or batch size": source.identity,
-            "optimizer": [type(optimizer).__name__, [len(group["params"]) for group in optimizer.param_groups]],
-            "scheduler": [type(options.scheduler).__name__, options.scheduler_interval],
-        }
-        return Checkpoint(options.checkpoint, identity)
+        return checkpoint_of(self.classifier, type(self).__name__, self._settings(), source, options)

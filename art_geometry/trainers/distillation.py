@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from art.estimators.classification import PyTorchClassifier
 
-from art_geometry.adapter.network import Network
-from art_geometry.adapter.options import require_number
+from art_geometry.runtime.arguments import require_number
 from art_geometry.runtime.modes import module_mode
 from art_geometry.trainers.base import Trainer
 from art_geometry.trainers.batches import Source
-from art_geometry.trainers.loop import FitOptions
 from art_geometry.trainers.objective import Batch, Objective, Terms
+from art_geometry.trainers.options import FitOptions
+from art_geometry.trainers.trainee import Trainee
 
 
 class DistillationTrainer(Trainer):
@@ -53,26 +53,26 @@ class DistillationTrainer(Trainer):
         finally:
             self._teacher = None
 
-    def _objective(self, network: Network, source: Source, options: FitOptions) -> Objective:
-        return _Tempered(network, self.temperature, self._teacher)
+    def _objective(self, trainee: Trainee, source: Source) -> Objective:
+        return _Tempered(trainee, self.temperature, self._teacher)
 
 
 class _Tempered(Objective):
-    def __init__(self, network: Network, temperature: float, teacher: dict[str, torch.Tensor] | None) -> None:
-        super().__init__(network)
-        self._temperature, self._teacher, self._module = temperature, teacher, _AsModule(network)
+    def __init__(self, trainee: Trainee, temperature: float, teacher: dict[str, torch.Tensor] | None) -> None:
+        super().__init__(trainee)
+        self._temperature, self._teacher, self._module = temperature, teacher, _AsModule(trainee)
 
     def terms(self, batch: Batch) -> Terms:
         if self._teacher is not None:
             with torch.no_grad(), module_mode(self.network.model, training=False):
                 logits = torch.func.functional_call(self._module, self._teacher, batch.x, tie_weights=False)
             batch = replace(batch, labels=(logits / self._temperature).softmax(1))
-        yield {"loss": self.loss(self.network.fast_training_logits(batch.x) / self._temperature, batch)}
+        yield {"loss": self.loss(self.trainee.forward(batch.x) / self._temperature, batch)}
 
 
 class _AsModule(torch.nn.Module):
     """Lets the classifier run on the teacher's weights; ART's classifiers cannot be copied cleanly."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, trainee: Trainee) -> None:
         super().__init__()
-        self.model, self.forward = network.model, network.fast_training_logits
+        self.model, self.forward = trainee.network.model, trainee.forward

@@ -12,22 +12,22 @@ from art.attacks import EvasionAttack
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
 
+from art_geometry.adapter.art_attacks import check_attack
 from art_geometry.adapter.capabilities import require_trainable_jacobian
 from art_geometry.adapter.network import Network
-from art_geometry.adapter.options import require_number
 from art_geometry.adapter.threats import non_negative, per_feature
-from art_geometry.attacks.foreign import check_attack
 from art_geometry.geometry import ThreatModel
 from art_geometry.geometry.jacobians import Linearization, rows_per_chunk
 from art_geometry.geometry.penalties import IsometryPenalty
+from art_geometry.runtime.arguments import require_number
 from art_geometry.runtime.chunks import in_chunks
 from art_geometry.runtime.modes import module_mode
 from art_geometry.trainers.adversarial import ATRMExamples, examples_from
 from art_geometry.trainers.base import Trainer
 from art_geometry.trainers.batches import Source
-from art_geometry.trainers.loop import FitOptions
 from art_geometry.trainers.objective import Batch, Objective, Terms
 from art_geometry.trainers.spread import spread
+from art_geometry.trainers.trainee import Trainee
 
 _RADIUS_PER_SPREAD = 0.75
 _VALIDATION_PER_RADIUS = 0.25
@@ -93,17 +93,18 @@ class PartialIsometryTrainer(Trainer):
         probes: Any = automatic if _is_auto(self.probes) else self.probes
         return IsometryPenalty(probes, self.condition, self.matrix_norm)
 
-    def _objective(self, network: Network, source: Source, options: FitOptions) -> Objective:
+    def _objective(self, trainee: Trainee, source: Source) -> Objective:
+        network = trainee.network
         movable = None if self.mask is None else network.tensor(per_feature(self.mask, "mask", source.shape) != 0)
         radii = self._radii(network, source)
         radius, m = float(np.sqrt(np.mean(radii**2))), network.nb_classes - 1
         self.radius_ = radius if radii.min() == radii.max() else radii[0] if len(radii) == 1 else radii
         self.weight_ = _weight_factor(m) * (radius * m) ** 2 if _is_auto(self.weight) else float(self.weight)
-        require_trainable_jacobian(network, options.freeze_batchnorm, "use ATRMTrainer(metric='euclidean')")
-        with module_mode(network.model, training=True, freeze_batchnorm=options.freeze_batchnorm):
-            objective = _Isometry(network, self._penalty(), network.tensor(radii), movable, self.weight_)
+        require_trainable_jacobian(network, trainee.options.freeze_batchnorm, "use ATRMTrainer(metric='euclidean')")
+        with module_mode(network.model, training=True, freeze_batchnorm=trainee.options.freeze_batchnorm):
+            objective = _Isometry(trainee, self._penalty(), network.tensor(radii), movable, self.weight_)
         if self.attack is not None:
-            objective.examples = examples_from(self.attack, network, source.shape, self.ratio, self.ramp, movable)
+            objective.examples = examples_from(self.attack, trainee, source.shape, self.ratio, self.ramp, movable)
         if isinstance(objective.examples, ATRMExamples):
             objective.threat = objective.examples.threat
         return objective
@@ -138,14 +139,14 @@ class _Isometry(Objective):
     _chunk: int | None
 
     def __init__(
-        self, network: Network, penalty: IsometryPenalty, radii: Tensor, movable: Tensor | None, weight: float
+        self, trainee: Trainee, penalty: IsometryPenalty, radii: Tensor, movable: Tensor | None, weight: float
     ) -> None:
-        super().__init__(network)
+        super().__init__(trainee)
         self._penalty, self._radii, self._movable, self._weight = penalty, radii, movable, weight
-        reach = _VALIDATION_PER_RADIUS * radii
+        network, reach = trainee.network, _VALIDATION_PER_RADIUS * radii
         self.threat = ThreatModel(2, reach if movable is None else reach * movable, network.box)
         trial = Linearization(network.training_logits, network.sample)
-        self._chunk = rows_per_chunk(trial) if penalty.probes is None else 2 * network.rows_per_pass()
+        self._chunk = rows_per_chunk(trial) if penalty.probes is None else 2 * network.trial.chunk_size
         if trial.batchnorm.used_batch_statistics or not self.loss_function.is_sum_over_rows:
             self._chunk = None
 
@@ -166,7 +167,7 @@ class _Isometry(Objective):
 
         def part(rows: slice) -> dict[str, Tensor]:
             at, labels = (
-                Linearization(self.network.training_logits, batch.x[rows], update_running=True),
+                Linearization(self.trainee.twice_differentiable, batch.x[rows], update_running=True),
                 batch.labels[rows],
             )
             loss = self.loss_function(at.logits, labels) * (self.loss_function.mass(labels) / mass)

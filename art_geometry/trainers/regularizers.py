@@ -11,16 +11,15 @@ from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
 
 from art_geometry.adapter.capabilities import require_trainable_jacobian
-from art_geometry.adapter.network import Network
-from art_geometry.adapter.options import require_integer, require_number
 from art_geometry.adapter.threats import non_negative, radii, threat_model
-from art_geometry.geometry import ThreatModel, rows
+from art_geometry.geometry import ThreatModel, vectors
 from art_geometry.geometry.fisher import fisher_metric_times
 from art_geometry.geometry.jacobians import Linearization
+from art_geometry.runtime.arguments import require_integer, require_number
 from art_geometry.trainers.base import Trainer
 from art_geometry.trainers.batches import Source
-from art_geometry.trainers.loop import FitOptions
 from art_geometry.trainers.objective import Batch, Objective, Terms
+from art_geometry.trainers.trainee import Trainee
 
 _LARGEST_EXPONENT = 20.0
 
@@ -39,20 +38,21 @@ class JacobianTrainer(Trainer):
         require_number("weight", weight)
         self.weight, self.mask = weight, mask
 
-    def _objective(self, network: Network, source: Source, options: FitOptions) -> Objective:
-        require_trainable_jacobian(network, options.freeze_batchnorm, "use ATRMTrainer(metric='euclidean')")
-        return _Jacobian(network, self.weight, radii(network, 1.0, "eps", self.mask, source.shape) * network.unit)
+    def _objective(self, trainee: Trainee, source: Source) -> Objective:
+        network = trainee.network
+        require_trainable_jacobian(network, trainee.options.freeze_batchnorm, "use ATRMTrainer(metric='euclidean')")
+        return _Jacobian(trainee, self.weight, radii(network, 1.0, "eps", self.mask, source.shape) * network.unit)
 
 
 class _Jacobian(Objective):
-    def __init__(self, network: Network, weight: float, scale: Tensor) -> None:
-        super().__init__(network)
+    def __init__(self, trainee: Trainee, weight: float, scale: Tensor) -> None:
+        super().__init__(trainee)
         self._weight, self._scale = weight, scale
 
     def terms(self, batch: Batch) -> Terms:
-        at = Linearization(self.network.training_logits, batch.x, update_running=True)
-        pulled = batch.own(self._scale) * at.pull(rows.unit(torch.randn_like(at.logits)), graph=True)
-        squared_norm = at.logits.shape[1] * rows.dot(pulled, pulled)
+        at = Linearization(self.trainee.twice_differentiable, batch.x, update_running=True)
+        pulled = batch.own(self._scale) * at.pull(vectors.unit(torch.randn_like(at.logits)), graph=True)
+        squared_norm = at.logits.shape[1] * vectors.dot(pulled, pulled)
         yield {"loss": self.loss(at.logits, batch), "penalty": self._weight / 2 * squared_norm.mean()}
 
 
@@ -67,17 +67,17 @@ class FisherInformationTrainer(Trainer):
         self.weight = 0.001 / classifier.nb_classes if weight is None else weight
         require_number("weight", self.weight)
 
-    def _objective(self, network: Network, source: Source, options: FitOptions) -> Objective:
-        return _FisherInformation(network, self.weight)
+    def _objective(self, trainee: Trainee, source: Source) -> Objective:
+        return _FisherInformation(trainee, self.weight)
 
 
 class _FisherInformation(Objective):
-    def __init__(self, network: Network, weight: float) -> None:
-        super().__init__(network)
+    def __init__(self, trainee: Trainee, weight: float) -> None:
+        super().__init__(trainee)
         self._weight = weight
 
     def terms(self, batch: Batch) -> Terms:
-        logits = self.network.fast_training_logits(batch.x)
+        logits = self.trainee.forward(batch.x)
         surprise = -logits.log_softmax(1)
         # 1 / p overflows on a confident model, so past a limit it follows its tangent.
         capped = surprise.clamp_max(_LARGEST_EXPONENT)
@@ -109,28 +109,29 @@ class VATTrainer(Trainer):
         require_integer("power_steps", power_steps, 0)
         self.eps, self.weight, self.power_steps, self.mask = eps, weight, power_steps, mask
 
-    def _objective(self, network: Network, source: Source, options: FitOptions) -> Objective:
+    def _objective(self, trainee: Trainee, source: Source) -> Objective:
+        network = trainee.network
         if self.power_steps:
-            require_trainable_jacobian(network, options.freeze_batchnorm, "pass power_steps=0")
+            require_trainable_jacobian(network, trainee.options.freeze_batchnorm, "pass power_steps=0")
         return _Virtual(
-            network, threat_model(network, source.shape, 2, self.eps, self.mask), self.weight, self.power_steps
+            trainee, threat_model(network, source.shape, 2, self.eps, self.mask), self.weight, self.power_steps
         )
 
 
 class _Virtual(Objective):
     threat: ThreatModel
 
-    def __init__(self, network: Network, threat: ThreatModel, weight: float, power_steps: int) -> None:
-        super().__init__(network)
+    def __init__(self, trainee: Trainee, threat: ThreatModel, weight: float, power_steps: int) -> None:
+        super().__init__(trainee)
         self.threat, self._weight, self._power_steps = threat, weight, power_steps
 
     def terms(self, batch: Batch) -> Terms:
-        f, radius = self.network.training_logits, batch.own(self.threat.radius)
+        f, radius = self.trainee.twice_differentiable, batch.own(self.threat.radius)
         at = Linearization(f, batch.x, update_running=True)
-        direction = rows.unit(torch.randn_like(batch.x) * (radius > 0))
+        direction = vectors.unit(torch.randn_like(batch.x) * (radius > 0))
         for _ in range(self._power_steps):
-            image = rows.unit(rows.rescaled(radius) * fisher_metric_times(at, radius * direction))
-            direction = torch.where(rows.per_row(rows.length(image) > 0, image), image, direction)
+            image = vectors.unit(vectors.rescaled(radius) * fisher_metric_times(at, radius * direction))
+            direction = torch.where(vectors.per_row(vectors.length(image) > 0, image), image, direction)
         moved = Linearization(f, self.threat.clip(batch.x + radius * direction)).logits
         divergence = F.kl_div(
             moved.log_softmax(1), at.logits.detach().log_softmax(1), reduction="batchmean", log_target=True

@@ -10,10 +10,11 @@ from torch import Tensor
 from art_geometry.adapter.arrays import class_indices
 from art_geometry.adapter.losses import Loss
 from art_geometry.runtime import ranks
+from art_geometry.runtime.trial import naming_checkpoints
 from art_geometry.trainers.objective import Batch, Objective
 
 
-class Step:
+class OptimizerStep:
     """Takes steps, and adds up what an epoch reports."""
 
     def __init__(self, objective: Objective, optimizer: torch.optim.Optimizer) -> None:
@@ -31,8 +32,7 @@ class Step:
 
     def __call__(self, batch: Batch) -> None:
         self._optimizer.zero_grad()
-        if self._buffers:
-            torch._foreach_copy_(self._saved_buffers, self._buffers)
+        _copy(self._buffers, into=self._saved_buffers)
         try:
             values = self._differentiate(batch)
             gradients = [weight.grad for weight in self._weights if weight.grad is not None]
@@ -44,8 +44,7 @@ class Step:
                     "or the method's weight or eps."
                 )
         except BaseException:
-            if self._buffers:
-                torch._foreach_copy_(self._buffers, self._saved_buffers)
+            _copy(self._saved_buffers, into=self._buffers)
             self._optimizer.zero_grad()
             raise
         self._optimizer.step()
@@ -72,7 +71,8 @@ class Step:
         if len(batch.x):
             for terms in self._objective.terms(batch):
                 total = sum(term * shares[name] for name, term in terms.items())
-                torch.autograd.backward(total, inputs=self._weights)  # type: ignore[arg-type]
+                with naming_checkpoints():
+                    torch.autograd.backward(total, inputs=self._weights)  # type: ignore[arg-type]
                 for name, term in terms.items():
                     values[int(name == "penalty")] += term.detach()
                 del total, term
@@ -106,3 +106,9 @@ class Step:
         self._sums[3] += len(labels)
         self._predicted.index_fill_(0, predicted, 1)
         self._labelled.index_add_(0, labels, torch.ones_like(labels, dtype=self._labelled.dtype))
+
+
+@torch.no_grad()
+def _copy(tensors: list[Tensor], *, into: list[Tensor]) -> None:
+    for source, target in zip(tensors, into, strict=True):
+        (target if target.shape == source.shape else target.resize_as_(source)).copy_(source)

@@ -1,0 +1,75 @@
+"""From the final standings to their report."""
+
+from __future__ import annotations
+
+import functools
+import platform
+from dataclasses import asdict
+from importlib.metadata import version
+
+import numpy as np
+
+from art_geometry import __version__
+from art_geometry.evaluation.caveats import eps_share
+from art_geometry.evaluation.protocols import Findings
+from art_geometry.evaluation.standings import Standings
+from art_geometry.reporting.caveats import Caveat
+from art_geometry.reporting.report import Outcome, Report
+from art_geometry.runtime import ranks
+
+_GALLERY = 12
+
+
+def to_report(standings: Standings, findings: Findings, warnings: list[Caveat], seconds: float) -> Report:
+    run, threat, broken = standings.run, standings.threat, standings.broken_by != ""
+    network, options = run.network, run.options
+    name, class_names = options.name, options.class_names
+    outcomes = {Outcome.BROKEN: broken, Outcome.INCONCLUSIVE: standings.failed, Outcome.ROBUST: standings.standing}
+    outcome = np.select(list(outcomes.values()), [kind.value for kind in outcomes], Outcome.MISCLASSIFIED.value)
+    x_adv = standings.x_adv
+    np.copyto(x_adv, run.x, where=~broken.reshape(-1, *(1,) * (x_adv.ndim - 1)))
+    shown = np.flatnonzero(broken)
+    shown = shown[np.linspace(0, len(shown) - 1, min(len(shown), _GALLERY)).astype(int)]
+    return Report(
+        name=type(network.classifier.model).__name__ if name is None else str(name),
+        protocol=findings.title,
+        norm=threat.norm,
+        eps=float(str(threat.radius.max().cpu().numpy())),  # the shortest decimal, not float32's tail
+        eps_share=eps_share(standings),
+        class_names=[str(label) for label in (range(network.nb_classes) if class_names is None else class_names)],
+        labels=np.array(run.labels, np.int64),
+        predicted=run.predicted,
+        outcome=outcome,
+        broken_by=standings.broken_by.astype(str),
+        x_adv=x_adv,
+        gallery=shown,
+        gallery_inputs=np.array(run.x[shown], network.numpy_dtype),
+        gallery_predictions=run.decisions.predictions(standings.x_adv[shown]),
+        attacks={name: asdict(tally) for name, tally in standings.tallies.items()},
+        audit=None if findings.audit is None else asdict(findings.audit),
+        warnings=warnings,
+        seconds=ranks.from_first(seconds),
+        settings={
+            "protocol": options.protocol,
+            "uniform_eps": bool(threat.radius.min() == threat.radius.max()),
+            "seed": int(options.seed),
+            "batch_size": int(options.batch_size),
+            "outputs": network.outputs.kind,
+            "threshold": float(1 / (1 + np.exp(-network.outputs.shift))) if network.nb_classes == 2 else None,
+            "mixed_precision": run.model.precise is not run.model,
+            "speedups": [speedup.value for speedup in run.model.speedups],
+            "device": str(network.device),
+            "processes": ranks.count(),
+        },
+        versions=dict(_versions()),
+    )
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    packages = ("torch", "numpy", "adversarial-robustness-toolbox", "pyautoattack")
+    return {
+        "art_geometry": __version__,
+        **{name: version(name) for name in packages},
+        "python": platform.python_version(),
+    }

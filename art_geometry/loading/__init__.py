@@ -1,0 +1,1 @@
+"""From users' models, weights and data files to a classifier and arrays."""

@@ -1,0 +1,1 @@
+"""Results as plain data, with their tables, plots, pages and files."""

@@ -1,0 +1,61 @@
+"""Several reports in one table and one plot."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from art_geometry.reporting.curve import RobustnessCurve
+from art_geometry.reporting.report import Report, warning_boxes, warning_paragraphs
+from art_geometry.reporting.tables import Table
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+Result = Report | RobustnessCurve
+
+
+def compare(results: Iterable[Result] | Mapping[str, Result]) -> Comparison:
+    """Put reports or curves side by side. A dict's keys replace the models' names."""
+    series = []
+    for name, result in results.items() if isinstance(results, Mapping) else ((None, r) for r in results):
+        if not isinstance(result, Result):
+            raise TypeError(f"results must hold reports or curves, not a {type(result).__name__}.")
+        reports = [result] if isinstance(result, Report) else result.reports
+        series.append(reports if name is None else [replace(report, name=str(name)) for report in reports])
+    if not series:
+        raise ValueError("results is empty.")
+    return Comparison(series)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison:
+    """The result of `compare`. It prints as one table and renders in a notebook."""
+
+    series: list[list[Report]]
+
+    def plot(self, axes: Axes | None = None) -> Figure:
+        """Draw bars for reports, or lines if there is a curve among them."""
+        from art_geometry.reporting import plots
+
+        if any(len(reports) > 1 for reports in self.series):
+            return plots.curves(self.series, axes)
+        return plots.bars([reports[0] for reports in self.series], axes)
+
+    def _table(self) -> Table:
+        rows = [[r.name, r._threat(), str(len(r.labels)), *r._accuracies(), r.protocol] for s in self.series for r in s]
+        return Table(["Model", "Threat", "Points", "Clean (95%)", "Robust (95%)", "Protocol"], rows)
+
+    def _warnings(self) -> list[str]:
+        lists = [s[0].warnings if len(s) == 1 else RobustnessCurve(s).warnings for s in self.series]
+        return [
+            f"{s[0].name}. {warning}" for s, warnings in zip(self.series, lists, strict=True) for warning in warnings
+        ]
+
+    def __repr__(self) -> str:
+        return "\n\n".join([self._table().text(), *warning_paragraphs(self._warnings())])
+
+    def _repr_html_(self) -> str:
+        return self._table().html() + warning_boxes(self._warnings())

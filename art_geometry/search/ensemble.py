@@ -1,0 +1,50 @@
+"""Which attacks make up a full evaluation, and what it may be called."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from art_geometry.geometry import ThreatModel
+from art_geometry.search import autoattack
+from art_geometry.search.margin import LONG, SHORT, MarginSearch, Round
+from art_geometry.search.model import SearchModel
+from art_geometry.search.square import square_search
+from art_geometry.search.stages import Found, Points, Stage, StageKind
+from art_geometry.search.unit_cube import has_scalar_range
+
+_EVERY_PAIR = (Round(targets=9, steps=100, start="random"), Round(targets=9, steps=100, stride=1, reach=2))
+_WINDOW_QUERIES = 5000
+
+
+class Ensemble(NamedTuple):
+    """Only the authors' attacks have AutoAttack in their title."""
+
+    title: str
+    stages: list[Stage]
+
+
+def margin_stage(
+    name: str, rounds: Sequence[Round], kind: StageKind = StageKind.GRADIENT, *, stop_at_flip: bool = True
+) -> Stage:
+    def search(model: SearchModel, points: Points) -> Found:
+        return MarginSearch(model, points, stop_at_flip=stop_at_flip).run(rounds)
+
+    return Stage(name, kind, search)
+
+
+def full_ensemble(nb_classes: int, threat: ThreatModel, seed: int, *, randomized: bool = False) -> Ensemble:
+    """AutoAttack where it can express the threat model, and our own searches at a like budget where it cannot."""
+    margin = margin_stage("margin", SHORT + LONG, stop_at_flip=not randomized)
+    if not autoattack.covers(threat):
+        long = margin_stage("margin (long)", _EVERY_PAIR, StageKind.LAST_GRADIENT, stop_at_flip=not randomized)
+        windows = Stage("window search", StageKind.BLACK_BOX, partial(square_search, steps=_WINDOW_QUERIES))
+        return Ensemble("margin and window searches", [margin, long, windows])
+    stages = [member.stage(seed, randomized=randomized) for member in autoattack.members(nb_classes, randomized)]
+    if randomized:
+        return Ensemble("AutoAttack, randomized version", stages)
+    # Without APGD-T, or blind to the box, the ensemble is weaker than the one its authors tested.
+    if nb_classes < autoattack.LEAST_CLASSES_FOR_TARGETS or not has_scalar_range(threat):
+        return Ensemble("standard AutoAttack with a margin search", [*stages[:-1], margin, stages[-1]])
+    return Ensemble("standard AutoAttack", stages)

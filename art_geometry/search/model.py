@@ -1,0 +1,108 @@
+"""All that a search knows of a model: logits, and their derivatives in the input."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from art_geometry.geometry.jacobians import Linearization
+from art_geometry.runtime.chunks import in_chunks
+from art_geometry.runtime.precision import rounding
+from art_geometry.runtime.speedups import MixedPrecision, QuickForward, Workload, in_bfloat16, in_full_precision
+from art_geometry.runtime.switch import Speedup, allowed_speedups
+from art_geometry.runtime.trial import Trial
+
+# The check sees only a few rows, and a margin holds the errors of two logits.
+_ERROR_HEADROOM = 4
+
+
+@dataclass
+class Passes:
+    """Rows sent through a model, forward only or with a gradient."""
+
+    forward: int = 0
+    gradient: int = 0
+
+
+@dataclass(frozen=True)
+class SearchModel:
+    """A model under its checked speed-ups, in chunks that suit the device.
+
+    Attributes:
+        unit: The size of the input's range, per feature.
+        full_precision: The same model without bfloat16, if this one uses it.
+    """
+
+    trial: Trial
+    forward: QuickForward
+    workload: Workload
+    unit: Tensor
+    passes: Passes
+    mixed_precision: MixedPrecision = False
+    full_precision: SearchModel | None = None
+
+    @classmethod
+    def of(cls, trial: Trial, workload: Workload, unit: Tensor, passes: Passes, mixed: MixedPrecision) -> SearchModel:
+        precise = cls(trial, in_full_precision(trial, workload), workload, unit, passes)
+        halved = in_bfloat16(trial, workload, precise.forward, mixed)
+        return precise if halved is None else cls(trial, halved, workload, unit, passes, mixed, precise)
+
+    @property
+    def precise(self) -> SearchModel:
+        return self.full_precision or self
+
+    @property
+    def as_asked(self) -> SearchModel:
+        """For attacks that need small differences to be right: in bfloat16 only if the user insisted on it."""
+        return self if self.mixed_precision is True else self.precise
+
+    @property
+    def nb_classes(self) -> int:
+        return self.trial.reference.logits.shape[1]
+
+    @property
+    def speedups(self) -> list[Speedup]:
+        chunked = self.chunk_size < self.workload.per_pass and Speedup.CHUNKS in allowed_speedups()
+        return [*self.forward.speedups, *[Speedup.CHUNKS] * chunked]
+
+    @property
+    def chunk_size(self) -> int:
+        return self.trial.chunk_size * (1 if self.full_precision is None else 2)
+
+    def uncertainty(self, logits: Tensor) -> Tensor:
+        """How far each row's margin may be from the one that the plain model gives."""
+        share = max(rounding(logits.device, logits.dtype), _ERROR_HEADROOM * self.forward.logit_error)
+        return share * logits.nan_to_num(nan=0, posinf=0, neginf=0).abs().amax(1)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.requires_grad and torch.is_grad_enabled():
+            self.passes.gradient += len(x)
+        else:
+            self.passes.forward += len(x)
+        parts = list(in_chunks(lambda rows: self.forward(x[rows]), len(x), self.chunk_size))
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def gradient(self, x: Tensor, slope: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        """The logits at `x`, and the input gradient of a loss whose gradient in the logits is `slope(logits)`."""
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            logits = self(x)
+        values = logits.detach()
+        if not self.trial.differentiable:
+            return values, torch.zeros_like(x)
+        return values, torch.autograd.grad(logits, x, slope(values))[0].contiguous()
+
+    def linearize(self, x: Tensor) -> Linearization:
+        """For Jacobians and second derivatives."""
+        self.passes.gradient += len(x)
+        return Linearization(self._twice_differentiable, x)
+
+    @cached_property
+    def _twice_differentiable(self) -> QuickForward:
+        trial = Trial(self.trial.forward, self.trial.sample, second_order=True)
+        precise = in_full_precision(trial, self.workload)
+        return in_bfloat16(trial, self.workload, precise, self.mixed_precision) or precise
