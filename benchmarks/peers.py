@@ -1,6 +1,7 @@
 """What users have today: other libraries, and plain PyTorch written the obvious way."""
 
 import contextlib
+import functools
 import io
 
 import pyautoattack
@@ -38,24 +39,45 @@ def fisher_gram(logits, jacobian):
     return factor @ factor.mT
 
 
+@contextlib.contextmanager
+def statistics_held(model, x):
+    """Each BatchNorm normalizes by the statistics of `x`, which are constant in later inputs but not in the weights."""
+    layers, statistics = [m for m in model.modules() if isinstance(m, torch.nn.BatchNorm2d)], {}
+
+    def record(layer, args):
+        statistics[layer] = torch.var_mean(args[0], (0, 2, 3), correction=0, keepdim=True)
+
+    def normalize(layer, h):
+        variance, mean = statistics[layer]
+        scale = layer.weight[:, None, None] * (variance + layer.eps).rsqrt()
+        return h * scale + (layer.bias[:, None, None] - mean * scale)
+
+    hooks = [layer.register_forward_pre_hook(record) for layer in layers]
+    if layers:
+        model(x)
+    for layer, hook in zip(layers, hooks, strict=True):
+        hook.remove()
+        layer.forward = functools.partial(normalize, layer)
+    yield
+    for layer in layers:
+        del layer.forward
+
+
 def train(classifier, x, y, batch_size, differentiate=None):
     """Plain steps, or with `differentiate`, steps with the exact isometry penalty."""
     model, optimizer = classifier.model.train(), classifier.optimizer
-    if differentiate is not None:
-        model.eval()  # neither way gives per-sample Jacobians under train-mode BatchNorm
     for inputs, labels in zip(*(part.split(batch_size) for part in tensors(x, y)), strict=True):
         optimizer.zero_grad()
         if differentiate is None:
             loss = F.cross_entropy(model(inputs), labels)
         else:
-            with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH), statistics_held(model, inputs):
                 logits, jacobian = differentiate(model, inputs)
             s = (logits.log_softmax(1) / 2).exp()
             k = (4 * torch.asin((s - s.shape[1] ** -0.5).norm(dim=1) / 2) / 5.6) ** 2
             target = k[:, None, None] * (torch.eye(s.shape[1], device=DEVICE) - s[..., None] * s[:, None])
-            loss = (
-                F.cross_entropy(logits, labels) + 0.8 * (fisher_gram(logits, jacobian) - target).norm(dim=(1, 2)).mean()
-            )
+            penalty = (fisher_gram(logits, jacobian) - target).norm(dim=(1, 2)).mean()
+            loss = F.cross_entropy(logits, labels) + 0.8 * penalty
         loss.backward()
         optimizer.step()
 

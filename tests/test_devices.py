@@ -34,4 +34,4 @@ def test_chunks_on_a_gpu_follow_its_free_memory(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (3 * 2**30, 80 * 2**30))
     statistics = {"reserved_bytes": {"all": {"current": 2 * 2**30}}, "allocated_bytes": {"all": {"current": 2**30}}}
     monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", lambda device: statistics)
-    assert chunks.chunk_size(torch.device("cuda"), 2**20) == 1024
+    assert chunks.chunk_size(torch.device("cuda"), 2**20, 2**20) == 1024

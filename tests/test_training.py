@@ -66,10 +66,10 @@ def test_is_more_robust_than_plain_training(method):
     assert results[1][0] > results[0][0] - 0.05 and results[1][1] > results[0][1] + 0.05
 
 
-@pytest.mark.parametrize("chunk_bytes", [2**30, 2**13])
+@pytest.mark.parametrize("chunk_bytes", [2**30, 2**12])
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 def test_a_step_is_the_gradient_of_equation_25(chunk_bytes, reduction, monkeypatch):
-    monkeypatch.setattr(chunks, "_CPU_BYTES", chunk_bytes)
+    monkeypatch.setattr(chunks, "_CPU_TENSOR_BYTES", chunk_bytes)
     loss = nn.CrossEntropyLoss(torch.linspace(0.5, 2, 10, device=DEVICE), reduction=reduction)
     classifier, x, y = new(loss=loss), torch.tensor(X[:30], device=DEVICE), torch.tensor(Y[:30], device=DEVICE)
     penalty = getattr(isometry_penalty(classifier.model, x, 2.0), reduction)()

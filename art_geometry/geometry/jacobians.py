@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from art_geometry.runtime.chunks import chunk_size, in_chunks, items_in_memory, require_memory
+from art_geometry.runtime.chunks import chunk_size, in_chunks, require_memory
 from art_geometry.runtime.modes import without_autocast, without_replicas
 from art_geometry.runtime.second_order import SecondOrder
 from art_geometry.runtime.speedups import Workload, in_full_precision
@@ -17,6 +17,7 @@ from art_geometry.runtime.trial import TRIAL_ROWS, Trial, naming_checkpoints
 
 Model = Callable[[Tensor], Tensor]
 _LEAST_VECTORIZED = 16
+_TYPICAL_TENSORS = 3  # a pass's activations, in units of its largest tensor
 _LEAST_PULLS_FOR_SPEEDUPS = 256  # these functions keep nothing between calls, so each call pays for the check
 
 
@@ -76,7 +77,7 @@ class Linearization:
             return torch.stack([self.pull(v, graph=graph) for v in part.unbind(1)], 1)
 
         # On the CPU vmap saves only Python's overhead, and its copies cost more than that once the passes are large.
-        size = chunk_size(self.x.device, self.activation_bytes)
+        size = chunk_size(self.x.device, self.activation_bytes, self.activation_bytes / _TYPICAL_TENSORS)
         parts = in_chunks(pull_chunk, cotangents.shape[1], 1 if self.x.is_cpu and size < _LEAST_VECTORIZED else size)
         if graph:
             return torch.cat(list(parts), 1)
@@ -122,7 +123,7 @@ def rows_per_chunk(trial: Linearization) -> int:
     """How many rows like those of `trial` to pull back together, along every class."""
     row_bytes, classes = trial.activation_bytes / len(trial.x), trial.logits.shape[1]
     kept = classes * (2 * row_bytes + 3 * trial.logits[0].nbytes)
-    return min(chunk_size(trial.x.device, row_bytes), items_in_memory(trial.x.device, kept))
+    return chunk_size(trial.x.device, kept, row_bytes / _TYPICAL_TENSORS)
 
 
 def jacobian(f: Model, x: Tensor, *, create_graph: bool = False) -> Tensor:

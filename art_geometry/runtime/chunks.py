@@ -13,8 +13,8 @@ from art_geometry.runtime.switch import Speedup, allowed_speedups
 
 Result = TypeVar("Result")
 
-# Activations beyond this leave the CPU's cache.
-_CPU_BYTES = 40 * 2**20
+# The allocator maps a much larger tensor afresh for each pass, and it leaves the CPU's cache.
+_CPU_TENSOR_BYTES = 16 * 2**20
 _CPU_HELD_BYTES = 2**30
 
 
@@ -26,11 +26,12 @@ def free_bytes(device: torch.device) -> int:
     return int(psutil.virtual_memory().available)
 
 
-def chunk_size(device: torch.device, item_bytes: float, weight_bytes: int = 0) -> int:
-    """How many items of `item_bytes` to process together. Large weights need more items to pay for reading them."""
+def chunk_size(device: torch.device, item_bytes: float, largest_bytes: float) -> int:
+    """How many items to process together, if each holds `item_bytes` in all and `largest_bytes` in one tensor."""
+    size = items_in_memory(device, item_bytes)
     if device.type == "cuda" or Speedup.CHUNKS not in allowed_speedups():
-        return items_in_memory(device, item_bytes)
-    return max(1, int(max(_CPU_BYTES, 4 * weight_bytes) / max(item_bytes, 1)))
+        return size
+    return max(1, min(size, int(_CPU_TENSOR_BYTES / max(largest_bytes, 1))))
 
 
 def items_in_memory(device: torch.device, item_bytes: float) -> int:
@@ -58,7 +59,7 @@ def in_chunks(work: Callable[[slice], Result], total: int, size: int) -> Iterato
 
 def require_memory(needed: float, device: torch.device, what: str, remedy: str) -> None:
     """Refuse work that would take more than half of the free memory."""
-    if needed > _CPU_BYTES and needed > (limit := free_bytes(device) / 2):
+    if needed > _CPU_TENSOR_BYTES and needed > (limit := free_bytes(device) / 2):
         raise MemoryError(
             f"{what} needs about {needed / 2**30:.1f} GiB, over the limit of {limit / 2**30:.1f} GiB "
             f"(half of the free memory). {remedy}"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from art_geometry.runtime import convolutions, products
 from art_geometry.runtime.interception import Interception, Rules
-from art_geometry.runtime.precision import has_bfloat16, rounding
+from art_geometry.runtime.precision import has_bfloat16
 from art_geometry.runtime.second_order import RECURRENT
 from art_geometry.runtime.switch import Speedup, allowed_speedups
 from art_geometry.runtime.trial import Observation, Trial
@@ -27,13 +26,18 @@ _LEAST_TRIALS_OF_WORK, _LEAST_MULTIPLICATIONS_PER_CALL = 12, 2**20
 
 
 class Tolerance(NamedTuple):
-    """Errors as shares of the largest logit and of a gradient's length. Rounding alone flips a few ReLUs."""
+    """Errors as shares of the largest logit and of a gradient's length.
+
+    Rounding alone flips ReLUs and max-pools. On a trained ResNet-18 that moves a gradient by up to 2% in float32, and
+    by 30% or more in bfloat16, differently at each step.
+    """
 
     logits: float
     gradient: float
 
 
-_FULL_PRECISION, _BFLOAT16 = Tolerance(logits=1e-4, gradient=0.01), Tolerance(logits=0.05, gradient=0.3)
+_FULL_PRECISION, _BFLOAT16 = Tolerance(logits=1e-4, gradient=0.04), Tolerance(logits=0.05, gradient=0.5)
+_TF32 = Tolerance(logits=4e-3, gradient=0.2)  # a GPU's convolutions round, and differently for each memory format
 
 
 class Workload(NamedTuple):
@@ -101,9 +105,7 @@ def in_full_precision(trial: Trial, workload: Workload) -> QuickForward:
     candidates = [speedup for speedup in _suitable(trial, workload) if speedup in allowed_speedups()]
     if not candidates or not _pays(trial, workload):
         return plain
-    # TF32 rounds a GPU's convolutions, and differently for each memory format.
-    coarseness = max(1, rounding(trial.sample.device, trial.sample.dtype) / _FULL_PRECISION.logits)
-    tolerance = Tolerance(_FULL_PRECISION.logits * coarseness, _FULL_PRECISION.gradient * math.sqrt(coarseness))
+    tolerance = _TF32 if trial.sample.is_cuda and trial.sample.dtype == torch.float32 else _FULL_PRECISION
     if quick := _checked(trial, workload, candidates, tolerance):
         return quick
     quick = plain

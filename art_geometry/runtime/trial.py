@@ -101,8 +101,8 @@ class Trial:
 
     @cached_property
     def chunk_size(self) -> int:
-        weight_bytes = sum(call.argument(1, "weight").nbytes for call in self.layers)
-        return chunk_size(self.sample.device, self.row_bytes, weight_bytes)
+        sizes = [result_bytes(call.result) for call in self.layers]
+        return chunk_size(self.sample.device, self.row_bytes, max(sizes, default=0) / len(self.sample))
 
     @cached_property
     def uses(self) -> Counter[Tensor]:

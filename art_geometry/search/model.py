@@ -71,7 +71,8 @@ class SearchModel:
 
     @property
     def chunk_size(self) -> int:
-        return self.trial.chunk_size * (1 if self.full_precision is None else 2)
+        # bfloat16 halves the tensors, apart from those of the first layer.
+        return self.trial.chunk_size if self.full_precision is None else self.trial.chunk_size * 3 // 2
 
     def uncertainty(self, logits: Tensor) -> Tensor:
         """How far each row's margin may be from the one that the plain model gives."""
