@@ -15,6 +15,7 @@ from art_geometry.runtime import convolutions, products
 from art_geometry.runtime.interception import Interception, Rules
 from art_geometry.runtime.precision import has_bfloat16
 from art_geometry.runtime.second_order import RECURRENT
+from art_geometry.runtime.selections import SELECTIONS
 from art_geometry.runtime.switch import Speedup, allowed_speedups
 from art_geometry.runtime.trial import Observation, Trial
 from art_geometry.runtime.weights import WeightForms, foldable
@@ -93,6 +94,8 @@ class QuickForward:
         yield self._weights.rules()
         if thin or every:
             yield {torch.conv2d: convolution}
+        if every:
+            yield SELECTIONS
         if Speedup.DENSE in self.speedups:
             yield {F.linear: partial(products.dense_as_convolution, partial(convolution, torch.conv2d))}
         if Speedup.ATTENTION in self.speedups:
