@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointError
 
 from art_geometry.runtime.chunks import chunk_size
-from art_geometry.runtime.interception import Forward, Interception
+from art_geometry.runtime.interception import Forward, Interception, tensors_in
 from art_geometry.runtime.modes import without_autocast
 from art_geometry.runtime.randomness import seeded
 from art_geometry.runtime.second_order import RECURRENT, SecondOrder, result_bytes
@@ -33,8 +33,7 @@ class Call(NamedTuple):
         return self.args[position] if position < len(self.args) else self.kwargs.get(name)
 
     def tensors(self) -> Iterator[Tensor]:
-        for value in (*self.args, *self.kwargs.values()):
-            yield from (item for item in (value if type(value) in (list, tuple) else [value]) if torch.is_tensor(item))
+        return tensors_in([*self.args, *self.kwargs.values()])
 
 
 class Observation(NamedTuple):
