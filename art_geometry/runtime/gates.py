@@ -47,7 +47,7 @@ Soften = Callable[[Tensor, Gate, bool], Tensor]
 def gate_rules(soften: Soften) -> Rules:
     """Sends every gate whose input needs a gradient to `soften`."""
 
-    def rule(parse: Callable[..., Gate | None], inplace: bool, proceed: Any, *args: Any, **kwargs: Any) -> Any:
+    def rule(parse: Callable[..., Gate | None], inplace: bool, proceed: Any, /, *args: Any, **kwargs: Any) -> Any:
         differentiated = args and args[0].requires_grad and torch.is_grad_enabled() and "out" not in kwargs
         gate = parse(*args[1:], **kwargs) if differentiated else None
         return proceed(*args, **kwargs) if gate is None else soften(args[0], gate, kwargs.get("inplace", inplace))
