@@ -22,6 +22,7 @@ _HOMES = {
     "VATTrainer": "trainers.regularizers",
     "evaluate": "evaluation.api",
     "robustness_curve": "evaluation.api",
+    "Constraints": "geometry.constraints",
     "profile": "evaluation.profiles",
     "compare": "reporting.comparison",
     "Comparison": "reporting.comparison",
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from art_geometry.evaluation.api import evaluate as evaluate
     from art_geometry.evaluation.api import robustness_curve as robustness_curve
     from art_geometry.evaluation.profiles import profile as profile
+    from art_geometry.geometry.constraints import Constraints as Constraints
     from art_geometry.reporting.comparison import Comparison as Comparison
     from art_geometry.reporting.comparison import compare as compare
     from art_geometry.reporting.curve import RobustnessCurve as RobustnessCurve

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from art.estimators.classification import PyTorchClassifier
 
@@ -18,11 +19,21 @@ def as_numeric(value: Any, name: str) -> np.ndarray:
     if isinstance(value, torch.Tensor):
         value = value.detach().cpu()
         value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
+    if isinstance(value, pd.DataFrame):
+        _check_columns(value, name)
     try:
         array = np.asarray(value)
         return array if array.dtype.kind in "biuf" else array.astype(np.float64, casting=_casting(array))
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be a rectangular array of real numbers: {error}") from None
+
+
+def _check_columns(frame: pd.DataFrame, name: str) -> None:
+    for column, values in frame.items():
+        if values.isna().any():
+            raise ValueError(f"{name} has no value in column {column!r}, row {values.isna().idxmax()!r}.")
+        if not pd.api.types.is_numeric_dtype(values.infer_objects()):
+            raise ValueError(f"Column {column!r} of {name} is not numeric. Encode it as the model expects, or drop it.")
 
 
 def _casting(array: np.ndarray) -> Any:

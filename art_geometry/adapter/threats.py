@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
@@ -11,7 +12,9 @@ import torch
 
 from art_geometry.adapter.arrays import as_numeric
 from art_geometry.adapter.network import Network
+from art_geometry.adapter.schema import NO_SCHEMA, Schema
 from art_geometry.geometry import ThreatModel
+from art_geometry.geometry.constrained import ConstrainedThreat
 from art_geometry.search.stages import Points
 
 
@@ -24,7 +27,7 @@ def parse_norm(norm: Any) -> float:
 
 
 def non_negative(value: Any, name: str) -> np.ndarray:
-    array = as_numeric(value, name)
+    array = as_numeric(list(value.values()) if isinstance(value, Mapping) else value, name)
     if array.size == 0 or not (np.isfinite(array).all() and array.min() >= 0):
         raise ValueError(f"{name} must be finite and non-negative, got {value!r}.")
     return array
@@ -32,7 +35,7 @@ def non_negative(value: Any, name: str) -> np.ndarray:
 
 def per_feature(value: Any, name: str, shape: tuple[int, ...]) -> np.ndarray:
     """`value` with as many axes as inputs of `shape`. As in ART it broadcasts; failing that, (n,) is per sample."""
-    array = non_negative(value, name)
+    array = non_negative(NO_SCHEMA.by_position(value, name), name)
     candidates = [(1,) * (len(shape) - array.ndim) + array.shape]
     if array.ndim == 1:
         candidates.append(array.shape + (1,) * (len(shape) - 1))
@@ -42,13 +45,24 @@ def per_feature(value: Any, name: str, shape: tuple[int, ...]) -> np.ndarray:
     raise ValueError(f"{name} has shape {array.shape}, which fits neither one input {shape[1:]} nor all {shape}.")
 
 
-def radii(network: Network, value: Any, name: str, mask: Any, shape: tuple[int, ...]) -> torch.Tensor:
-    radius = network.tensor(per_feature(value, name, shape))
-    return radius if mask is None else radius * network.tensor(per_feature(mask, "mask", shape) != 0)
+def radii(
+    network: Network, value: Any, name: str, mask: Any, shape: tuple[int, ...], schema: Schema = NO_SCHEMA
+) -> torch.Tensor:
+    radius = network.tensor(per_feature(schema.by_position(value, name), name, shape))
+    if mask is None:
+        return radius
+    flags = per_feature(schema.mask(mask), "mask", shape)
+    if not np.isin(flags, (0, 1)).all():
+        raise ValueError("mask must hold only 0 and 1. To give features budgets of their own, pass an array as eps.")
+    return radius * network.tensor(flags)
 
 
-def threat_model(network: Network, shape: tuple[int, ...], norm: Any, eps: Any, mask: Any = None) -> ThreatModel:
-    return ThreatModel(parse_norm(norm), radii(network, eps, "eps", mask, shape), network.box)
+def threat_model(
+    network: Network, shape: tuple[int, ...], norm: Any, eps: Any, mask: Any = None, schema: Schema = NO_SCHEMA
+) -> ThreatModel:
+    ball = parse_norm(norm), radii(network, eps, "eps", mask, shape, schema), network.box
+    rules = schema.rules(network)
+    return ThreatModel(*ball) if rules is None else ConstrainedThreat(*ball, rules=rules)
 
 
 def points_of(network: Network, x: np.ndarray, labels: np.ndarray, threat: ThreatModel, rows: np.ndarray) -> Points:
@@ -61,11 +75,15 @@ def check_eps_step(eps_step: Any) -> None:
         raise ValueError("eps_step must be positive, or None to derive it from eps.")
 
 
-def step_in_radii(network: Network, shape: tuple[int, ...], owner: Any) -> torch.Tensor | None:
+def step_in_radii(
+    network: Network, shape: tuple[int, ...], owner: Any, schema: Schema = NO_SCHEMA
+) -> torch.Tensor | None:
     """An attack's or a trainer's `eps_step` as a share of its `eps`, shaped like a threat model's radius."""
     if owner.eps_step is None:
         return None
-    step, radius = per_feature(owner.eps_step, "eps_step", shape), per_feature(owner.eps, "eps", shape)
+    step, radius = (
+        per_feature(schema.by_position(getattr(owner, key), key), key, shape) for key in ("eps_step", "eps")
+    )
     share = step / np.where(radius > 0, radius, np.inf)
     if ((share * owner.max_iter < 1 - 1e-6) & (radius > 0)).any():
         warnings.warn(

@@ -14,8 +14,10 @@ from art_geometry.adapter.network import Network
 from art_geometry.adapter.threats import check_eps_step, step_in_radii
 from art_geometry.attacks.base import Attack, Search
 from art_geometry.geometry import ThreatModel
+from art_geometry.geometry.constraints import Constraints
 from art_geometry.runtime.speedups import MixedPrecision
 from art_geometry.search.atrm import ATRMOptions, ATRMSearch
+from art_geometry.search.constrained import relaxing
 from art_geometry.search.model import SearchModel
 from art_geometry.search.stages import Found, Points
 
@@ -39,6 +41,7 @@ class ATRMAttack(Attack):
         metric: "bfgs" is the paper's Algorithm 2, "hessian" its Eq. 14, and "euclidean" the plain gradient.
         sigma: The radius of the Riemannian ball (Eq. 16), with inputs in units of their range. `eps` still caps.
         mask: Zero on the features that must not change, shared or per sample.
+        constraints: One-way, integer and one-hot columns, or a pixel grid, which every example obeys.
         decay: Momentum, as in ART's PGD.
         damping: For "hessian", the multiple of the top eigenvalue that is added to the singular ``|H|``.
         lanczos_steps: For "hessian", the Hessian-vector products per step. For a ReLU network with c classes, c - 1
@@ -73,6 +76,7 @@ class ATRMAttack(Attack):
         metric: str = "bfgs",
         sigma: float | None = None,
         mask: np.ndarray | None = None,
+        constraints: Constraints | None = None,
         decay: float | None = None,
         damping: float = ATRMOptions.damping,
         lanczos_steps: int = ATRMOptions.lanczos_steps,
@@ -91,6 +95,7 @@ class ATRMAttack(Attack):
             targeted=targeted,
             batch_size=batch_size,
             mask=mask,
+            constraints=constraints,
             outputs=outputs,
             threshold=threshold,
             mixed_precision=mixed_precision,
@@ -114,7 +119,7 @@ class ATRMAttack(Attack):
     def _prepare(self, network: Network, x: np.ndarray, threat: ThreatModel) -> Search:
         options, writer = ATRMOptions.of(self), self.summary_writer
         require_atrm_derivatives(network, options.metric)
-        step = step_in_radii(network, x.shape, self)
+        step = step_in_radii(network, x.shape, self, self._schema)
 
         def search(model: SearchModel, points: Points) -> Found:
             def observe(iteration: int, x_adv: Tensor, direction: Tensor) -> None:
@@ -131,4 +136,4 @@ class ATRMAttack(Attack):
             own_step = step if step is None or len(step) == 1 else step[network.labels(points.rows)]
             return ATRMSearch(model, options, points, own_step).run(writer and observe)
 
-        return search
+        return relaxing(search)

@@ -16,8 +16,10 @@ from art_geometry.adapter.arrays import check_inputs, check_labels, class_indice
 from art_geometry.adapter.keywords import refuse_unknown
 from art_geometry.adapter.network import Network, check_classifier, opened
 from art_geometry.adapter.outputs import check_output_options
+from art_geometry.adapter.schema import NO_SCHEMA, Schema, check_constraints, lists_names
 from art_geometry.adapter.threats import non_negative, parse_norm, points_of, threat_model
 from art_geometry.geometry import ThreatModel
+from art_geometry.geometry.constraints import Constraints
 from art_geometry.runtime import ranks
 from art_geometry.runtime.arguments import require_choice, require_integer
 from art_geometry.runtime.chunks import in_chunks
@@ -32,17 +34,19 @@ class Attack(EvasionAttack):
     """Subclasses check their own parameters in `_check_params` and give the search in `_prepare`."""
 
     attack_params = [  # noqa: RUF012
-        *("norm", "eps", "targeted", "batch_size", "mask"),
+        *("norm", "eps", "targeted", "batch_size", "mask", "constraints"),
         *("outputs", "threshold", "mixed_precision", "verbose"),
     ]
     _estimator_requirements = (PyTorchClassifier,)
     _can_target = False
     _passes_per_point: Any = 100  # roughly, to tell whether speed-ups are worth their check
     _chunks_itself = True
+    _schema = NO_SCHEMA  # of the inputs under attack
 
     norm: Any
     eps: Any
     mask: Any
+    constraints: Constraints | None = None
     batch_size: int
     outputs: str
     threshold: float | None
@@ -72,10 +76,11 @@ class Attack(EvasionAttack):
         """Adversarial examples for `x`, as a new array in the model's float type.
 
         Args:
-            x: Inputs as an array, a memory map or a tensor.
+            x: Inputs as an array, a memory map, a tensor or a DataFrame.
             y: Labels in any ART form, or the targets of a targeted attack. None uses the predictions.
             **kwargs: `mask` overrides the attack's own. Other keywords are ignored, as ART requires.
         """
+        self._schema = Schema.of(x, self.constraints)
         x = check_inputs(self.estimator, x, allow_empty=True)
         if len(x) == 0:
             return np.empty(x.shape, np.float32)
@@ -84,7 +89,8 @@ class Attack(EvasionAttack):
         labels = None if y is None else class_indices(check_labels(self.estimator, y, len(x)))
         mask = self.mask if kwargs.get("mask") is None else kwargs["mask"]
         with opened(self.estimator, x, outputs=self.outputs, threshold=self.threshold) as network:
-            threat = threat_model(network, x.shape, self.norm, self.eps, mask)
+            threat = threat_model(network, x.shape, self.norm, self.eps, mask, self._schema)
+            self._schema.check(network, x)
             search = self._prepare(network, x, threat)
             labels = network.predict(x).clip(0) if labels is None else labels
             workload = Workload(per_pass=min(len(x), self.batch_size), total=len(x) * self._passes_per_point)
@@ -119,8 +125,9 @@ class Attack(EvasionAttack):
     def _check_params(self) -> None:
         parse_norm(self.norm)
         non_negative(self.eps, "eps")
-        if self.mask is not None:
+        if self.mask is not None and not lists_names(self.mask):
             non_negative(self.mask, "mask")
+        check_constraints(self.constraints)
         require_integer("batch_size", self.batch_size)
         require_choice("targeted", self.targeted, (False, True) if self._can_target else (False,))
         require_choice("mixed_precision", self.mixed_precision, ("auto", False, True))

@@ -11,7 +11,10 @@ from art_geometry.adapter.capabilities import require_gradient
 from art_geometry.adapter.network import Network
 from art_geometry.attacks.base import Attack, Search
 from art_geometry.geometry import ThreatModel
+from art_geometry.geometry.constrained import ConstrainedThreat
+from art_geometry.geometry.constraints import Constraints
 from art_geometry.runtime.speedups import MixedPrecision
+from art_geometry.search.constrained import constrained_search
 from art_geometry.search.margin import LONG, SHORT, MarginSearch
 
 
@@ -32,6 +35,7 @@ class MarginAttack(Attack):
         targeted: bool = False,
         batch_size: int = 500,
         mask: np.ndarray | None = None,
+        constraints: Constraints | None = None,
         outputs: str = "auto",
         threshold: float | None = None,
         mixed_precision: MixedPrecision = "auto",
@@ -46,6 +50,7 @@ class MarginAttack(Attack):
             targeted=targeted,
             batch_size=batch_size,
             mask=mask,
+            constraints=constraints,
             outputs=outputs,
             threshold=threshold,
             mixed_precision=mixed_precision,
@@ -54,4 +59,6 @@ class MarginAttack(Attack):
 
     def _prepare(self, network: Network, x: np.ndarray, threat: ThreatModel) -> Search:
         require_gradient(network)
+        if isinstance(threat, ConstrainedThreat):
+            return constrained_search
         return lambda model, points: MarginSearch(model, points).run(SHORT + LONG)

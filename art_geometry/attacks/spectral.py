@@ -11,6 +11,7 @@ from art_geometry.adapter.capabilities import require_gradient
 from art_geometry.adapter.network import Network
 from art_geometry.attacks.base import Attack, Search
 from art_geometry.geometry import ThreatModel
+from art_geometry.geometry.constraints import Constraints
 from art_geometry.runtime.speedups import MixedPrecision
 from art_geometry.search.spectral import spectral_step
 
@@ -32,6 +33,7 @@ class FisherSpectralAttack(Attack):
         targeted: bool = False,
         batch_size: int = 128,
         mask: np.ndarray | None = None,
+        constraints: Constraints | None = None,
         outputs: str = "auto",
         threshold: float | None = None,
         mixed_precision: MixedPrecision = "auto",
@@ -46,6 +48,7 @@ class FisherSpectralAttack(Attack):
             targeted=targeted,
             batch_size=batch_size,
             mask=mask,
+            constraints=constraints,
             outputs=outputs,
             threshold=threshold,
             mixed_precision=mixed_precision,

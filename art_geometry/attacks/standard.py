@@ -14,10 +14,12 @@ from art_geometry.adapter.decisions import Decisions
 from art_geometry.adapter.network import Network
 from art_geometry.attacks.base import Attack, Search
 from art_geometry.geometry import ThreatModel
+from art_geometry.geometry.constraints import Constraints
 from art_geometry.runtime.arguments import require_integer
 from art_geometry.runtime.randomness import draw_seed
 from art_geometry.runtime.speedups import MixedPrecision
 from art_geometry.search import autoattack
+from art_geometry.search.constrained import stages_for_constraints
 from art_geometry.search.ensemble import full_ensemble
 from art_geometry.search.model import SearchModel
 from art_geometry.search.stages import Found, Points, attempt
@@ -47,6 +49,7 @@ class StandardAutoAttack(Attack):
         batch_size: int = 250,
         seed: int | None = None,
         mask: np.ndarray | None = None,
+        constraints: Constraints | None = None,
         outputs: str = "auto",
         threshold: float | None = None,
         mixed_precision: MixedPrecision = "auto",
@@ -61,6 +64,7 @@ class StandardAutoAttack(Attack):
             targeted=targeted,
             batch_size=batch_size,
             mask=mask,
+            constraints=constraints,
             outputs=outputs,
             threshold=threshold,
             mixed_precision=mixed_precision,
@@ -76,8 +80,8 @@ class StandardAutoAttack(Attack):
     def _prepare(self, network: Network, x: np.ndarray, threat: ThreatModel) -> Search:
         if not autoattack.covers(threat):
             warnings.warn(
-                "AutoAttack cannot express this mask, eps or norm, so the margin and window searches run in its "
-                "place. Do not report the result as AutoAttack's.",
+                "AutoAttack cannot express this mask, constraint, eps or norm, so the margin and window searches "
+                "run in its place. Do not report the result as AutoAttack's.",
                 stacklevel=3,
             )
         require_independent_rows(network)
@@ -87,7 +91,7 @@ class StandardAutoAttack(Attack):
         def search(model: SearchModel, points: Points) -> Found:
             x_adv, failed = points.x.cpu().numpy().copy(), np.zeros(len(points.x), bool)
             standing = np.flatnonzero(~decisions.verdicts(x_adv, points.labels.cpu().numpy())[0])
-            for stage in ensemble.stages if threat.radius.any() else []:
+            for stage in [*stages_for_constraints(threat), *ensemble.stages] if threat.radius.any() else []:
                 if len(standing):
                     result = attempt(stage, model, points[standing], decisions.verdicts)
                     failed[standing] = (failed[standing] | result.failed) & ~result.broken

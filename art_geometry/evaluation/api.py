@@ -16,11 +16,13 @@ from art_geometry.adapter.capabilities import require_gradient, require_independ
 from art_geometry.adapter.decisions import Decisions
 from art_geometry.adapter.keywords import refuse_unknown
 from art_geometry.adapter.network import Network, check_classifier, opened
+from art_geometry.adapter.schema import Schema
 from art_geometry.adapter.threats import non_negative, threat_model
 from art_geometry.evaluation.protocols import PROTOCOLS
 from art_geometry.evaluation.radii import reports_by_radius
 from art_geometry.evaluation.resuming import saved_batches
 from art_geometry.evaluation.run import Options, Run
+from art_geometry.geometry.constraints import Constraints
 from art_geometry.reporting.curve import RobustnessCurve
 from art_geometry.reporting.report import Report
 from art_geometry.runtime import ranks
@@ -40,7 +42,8 @@ def evaluate(
     eps: float | np.ndarray,
     norm: float | str = np.inf,
     protocol: str = "standard",
-    mask: np.ndarray | None = None,
+    mask: Any = None,
+    constraints: Constraints | None = None,
     batch_size: int = 250,
     seed: int = 0,
     attacks: Sequence[EvasionAttack] = (),
@@ -67,6 +70,7 @@ def evaluate(
         protocol: "standard" is AutoAttack. "fast" is a margin search that audits itself, and widens to the standard
             ensemble if it must. "transfer" runs only the surrogate's examples.
         mask: Zero on the features that an attacker cannot change.
+        constraints: One-way, integer and one-hot columns, or a pixel grid, which every example obeys.
         batch_size: Points attacked together. With `seed` it fixes the random draws; 250 is pyautoattack's default.
         seed: The attacks' seed. The global generators are left as they were.
         attacks: More untargeted ART attacks, run last. Their examples are projected into this threat model.
@@ -85,6 +89,7 @@ def evaluate(
         norm=norm,
         protocol=protocol,
         mask=mask,
+        constraints=constraints,
         batch_size=batch_size,
         seed=seed,
         attacks=attacks,
@@ -124,12 +129,14 @@ def _reports(
     options.check(classifier)
     require_choice("protocol", options.protocol, PROTOCOLS)
     PROTOCOLS[options.protocol].check(options)
+    schema = Schema.of(x, options.constraints)
     x = check_inputs(classifier, x)
     labels = class_indices(check_labels(classifier, y, len(x)))
     workload = Workload(per_pass=min(len(x), options.batch_size), total=len(x) * _PASSES_PER_POINT)
     with seeded(options.seed), ExitStack() as stack:
         network = stack.enter_context(opened(classifier, x, outputs=options.outputs, threshold=options.threshold))
-        threats = [threat_model(network, x.shape, options.norm, eps, options.mask) for eps in radii]
+        threats = [threat_model(network, x.shape, options.norm, eps, options.mask, schema) for eps in radii]
+        schema.check(network, x)
         require_independent_rows(network)
         surrogate = None if options.surrogate is None else _surrogate(options.surrogate, network, x, stack)
         decisions = Decisions(network, x)
@@ -144,6 +151,7 @@ def _reports(
             saved=saved,
             x=x,
             labels=labels,
+            schema=schema,
             predicted=saved.predictions(lambda: ranks.from_first(decisions.predictions(x))),
         )
         return reports_by_radius(run, threats, start, along_curve=along_curve)

@@ -17,6 +17,7 @@ from art_geometry.evaluation.audit import Audit, audit
 from art_geometry.evaluation.run import Options
 from art_geometry.evaluation.standings import Standings
 from art_geometry.search.atrm import ATRMOptions, ATRMSearch
+from art_geometry.search.constrained import relaxing, stages_for_constraints
 from art_geometry.search.ensemble import full_ensemble, margin_stage
 from art_geometry.search.margin import GLANCE, SHORT, MarginSearch
 from art_geometry.search.model import SearchModel
@@ -53,6 +54,8 @@ class Protocol(ABC):
             return Findings("none, since eps is zero")
         if run.surrogate is not None:
             standings.attack(Stage("transfer", StageKind.GIVEN, partial(_transfer, run.surrogate)))
+        for stage in stages_for_constraints(standings.threat) * self.white_box:
+            standings.attack(stage)
         findings = self.search(standings, along_curve=along_curve)
         if run.decisions.postprocessed and self.white_box:
             # The other attacks stop where the logits flip, which need not be where predict does.
@@ -120,7 +123,8 @@ def _search_by_gradients(standings: Standings) -> int:
 
 def _transfer(surrogate: SearchModel, _: SearchModel, points: Points) -> Found:
     """PGD on the surrogate, which goes on past its boundary."""
-    return Found(ATRMSearch(surrogate, ATRMOptions(max_iter=_TRANSFER_STEPS, metric="euclidean"), points).run().x_adv)
+    options = ATRMOptions(max_iter=_TRANSFER_STEPS, metric="euclidean")
+    return Found(relaxing(lambda model, points: ATRMSearch(model, options, points).run())(surrogate, points).x_adv)
 
 
 def _art_attack(attack: EvasionAttack, network: Network, _: SearchModel, points: Points) -> Found:

@@ -28,12 +28,14 @@ def saved_batches(
     outputs, surrogate = network.outputs, options.surrogate
     model = [architecture(network.model), dict(network.model.state_dict()), defences(network.classifier)]
     attacks = [list(options.attacks or ()), None if surrogate is None else dict(surrogate.model.state_dict())]
-    identity = {
+    identity: dict[str, list[Any]] = {
         "model": [*model, outputs.kind, outputs.shift],
         "data set": [x, labels],
         "threat model": [[threat.norm, threat.radius, threat.box] for threat in threats],
         "protocol": [options.protocol, options.seed, options.mixed_precision is True, *attacks],
     }
+    if options.constraints is not None:
+        identity["threat model"].append(options.constraints)
 
     def in_version_1() -> dict[str, Any]:
         described = f"Outputs(kind={outputs.kind!r}, width={outputs.width}, shift={outputs.shift})"

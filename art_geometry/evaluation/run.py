@@ -13,7 +13,9 @@ from art.estimators.classification import PyTorchClassifier
 from art_geometry.adapter.art_attacks import check_attack
 from art_geometry.adapter.decisions import Decisions
 from art_geometry.adapter.network import Network, check_classifier
+from art_geometry.adapter.schema import Schema
 from art_geometry.evaluation.saved_batches import SavedBatches
+from art_geometry.geometry.constraints import Constraints
 from art_geometry.runtime.arguments import require_choice, require_integer
 from art_geometry.runtime.files import PathLike
 from art_geometry.runtime.speedups import MixedPrecision
@@ -27,6 +29,7 @@ class Options:
     norm: Any
     protocol: str
     mask: Any
+    constraints: Constraints | None
     batch_size: int
     seed: int
     attacks: Sequence[EvasionAttack]
@@ -65,3 +68,4 @@ class Run:
     x: np.ndarray
     labels: np.ndarray
     predicted: np.ndarray
+    schema: Schema

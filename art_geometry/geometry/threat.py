@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from art_geometry.geometry import vectors
+
+Threat = TypeVar("Threat", bound="ThreatModel")
 
 _REFILLS = 2
 _HIGHEST_SAFE_POWER = 4
@@ -30,7 +33,7 @@ class ThreatModel:
     radius: Tensor
     box: tuple[Tensor, Tensor] | None = None
 
-    def __getitem__(self, index: slice | Tensor) -> ThreatModel:
+    def __getitem__(self: Threat, index: slice | Tensor) -> Threat:
         """The threat model of some rows."""
         return self if len(self.radius) == 1 else replace(self, radius=self.radius[index])
 

@@ -62,7 +62,7 @@ SQUARE = Member("Square", StageKind.BLACK_BOX, "square")
 
 def covers(threat: ThreatModel) -> bool:
     """Whether AutoAttack can express this threat model."""
-    return threat.norm in _NORMS and bool(threat.radius.min() == threat.radius.max())
+    return type(threat) is ThreatModel and threat.norm in _NORMS and bool(threat.radius.min() == threat.radius.max())
 
 
 def members(nb_classes: int, randomized: bool) -> list[Member]:
