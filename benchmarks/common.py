@@ -1,5 +1,6 @@
 """Data, devices and result files shared by the benchmarks."""
 
+import contextlib
 import functools
 import json
 import os
@@ -36,6 +37,18 @@ def wrap(model, shape=(1, 28, 28), nb_classes=10, clip_values=(0.0, 1.0)):
         clip_values=clip_values,
         device_type="gpu" if DEVICE == "cuda" else "cpu",
     )
+
+
+@contextlib.contextmanager
+def counted_passes(model):
+    """Gives a list whose one item counts the rows sent through `model`, with a gradient or without."""
+    passes = [0]
+
+    def count(_, args):
+        passes[0] += len(args[0])
+
+    with model.register_forward_pre_hook(count):
+        yield passes
 
 
 def seed_all(seed):

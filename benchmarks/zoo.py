@@ -1,6 +1,6 @@
 """The models on which the protocols are compared, and pyautoattack's verdict on each. Both are cached.
 
-python -m benchmarks.zoo [model ...]
+python -m benchmarks.zoo [name prefix ...]
 """
 
 import sys
@@ -16,7 +16,8 @@ from torch import nn
 
 import art_geometry
 from art_geometry.recipes.networks import lenet, small_net
-from benchmarks.common import CACHE, DEVICE, images, seed_all, wrap
+from benchmarks.common import CACHE, DEVICE, counted_passes, images, seed_all, wrap
+from benchmarks.published import PUBLISHED, load_published
 
 
 class Case(NamedTuple):
@@ -53,6 +54,12 @@ CASES = [
     *both_norms("fashion-pgd", 0.15, 2.0, "masked", False),
     *both_norms("lenet-isometry", 0.15, 1.5, "robust", True, 200),
     *both_norms("resnet18", 1 / 255, 0.15, "undefended", True, 30),
+    *(
+        Case(name, np.inf, known.eps, "robust", False, 1000 if "mlp" in name else 200)
+        for name, known in PUBLISHED.items()
+    ),
+    Case("mnist_cnn_a_adv", 1, 10.0, "robust", False, 100),
+    Case("cifar_cnn_a_adv", 1, 4.0, "robust", False, 100),
 ]
 
 
@@ -93,6 +100,8 @@ def train(name, classifier, x, y):
 
 def load(name):
     """The trained classifier, its test inputs and their labels."""
+    if name in PUBLISHED:
+        return load_published(name)
     if name == "resnet18":
         from pyautoattack.examples.resnet import ResNet18
 
@@ -117,25 +126,24 @@ def load(name):
 
 
 def reference(case):
-    """Which points survive pyautoattack's standard version on one thread, and the CPU seconds it took."""
+    """Which points survive pyautoattack's standard version on one thread, with the CPU seconds and passes it took."""
     path = CACHE / f"{case.name}-{DEVICE}.npz"
     if not path.exists():
         classifier, x, y = load(case.model)
         x, y = torch.tensor(x[: case.points]), torch.tensor(y[: case.points])
-        attack = pyautoattack.AutoAttack(
-            classifier.model, norm="L2" if case.norm == 2 else "Linf", eps=case.eps, seed=0, device=DEVICE
-        )
+        attack = pyautoattack.AutoAttack(classifier.model, norm=f"L{case.norm:g}", eps=case.eps, seed=0, device=DEVICE)
         start = time.process_time()
-        _, predicted = attack.run_standard_evaluation(x, y, batch_size=250)
+        with counted_passes(classifier.model) as passes:
+            _, predicted = attack.run_standard_evaluation(x, y, batch_size=250)
         CACHE.mkdir(exist_ok=True)
-        np.savez(path, robust=(predicted == y).numpy(), seconds=time.process_time() - start)
+        np.savez(path, robust=(predicted == y).numpy(), seconds=time.process_time() - start, passes=passes[0])
     with np.load(path) as file:
-        return file["robust"], float(file["seconds"])
+        return file["robust"], float(file["seconds"]), int(file["passes"]) if "passes" in file else None
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     for case in CASES:
-        if case.model in sys.argv[1:] or len(sys.argv) == 1:
-            robust, seconds = reference(case)
+        if case.name.startswith(tuple(sys.argv[1:]) or ""):
+            robust, seconds, _ = reference(case)
             print(case.name, robust.sum(), f"{seconds:.1f} s", flush=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,10 +12,12 @@ from torch import Tensor
 
 from art_geometry.geometry.jacobians import Linearization
 from art_geometry.runtime.chunks import in_chunks
+from art_geometry.runtime.gates import gate_rules
 from art_geometry.runtime.precision import rounding
 from art_geometry.runtime.speedups import MixedPrecision, QuickForward, Workload, in_bfloat16, in_full_precision
 from art_geometry.runtime.switch import Speedup, allowed_speedups
 from art_geometry.runtime.trial import Trial
+from art_geometry.search.soft_gates import SoftGates
 
 # The check sees only a few rows, and a margin holds the errors of two logits.
 _ERROR_HEADROOM = 4
@@ -74,6 +77,11 @@ class SearchModel:
         # bfloat16 halves the tensors, apart from those of the first layer.
         return self.trial.chunk_size if self.full_precision is None else self.trial.chunk_size * 3 // 2
 
+    @cached_property
+    def has_gates(self) -> bool:
+        gates = gate_rules(lambda a, gate, inplace: a)
+        return self.trial.differentiable and any(call.function in gates for call in self.trial.calls)
+
     def uncertainty(self, logits: Tensor) -> Tensor:
         """How far each row's margin may be from the one that the plain model gives."""
         share = max(rounding(logits.device, logits.dtype), _ERROR_HEADROOM * self.forward.logit_error)
@@ -87,11 +95,19 @@ class SearchModel:
         parts = list(in_chunks(lambda rows: self.forward(x[rows]), len(x), self.chunk_size))
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def gradient(self, x: Tensor, slope: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-        """The logits at `x`, and the input gradient of a loss whose gradient in the logits is `slope(logits)`."""
+    def gradient(
+        self, x: Tensor, slope: Callable[[Tensor], Tensor], *, sharpness: float | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The logits at `x`, and the input gradient of a loss whose gradient in the logits is `slope(logits)`.
+
+        With a `sharpness`, the gradient passes through soft gates.
+        """
+        if sharpness is not None:
+            self._soft_gates.sharpness = sharpness
         with torch.enable_grad():
             x = x.detach().requires_grad_()
-            logits = self(x)
+            with self._soft_gates if sharpness is not None and self.has_gates else nullcontext():
+                logits = self(x)
         values = logits.detach()
         if not self.trial.differentiable:
             return values, torch.zeros_like(x)
@@ -101,6 +117,10 @@ class SearchModel:
         """For Jacobians and second derivatives."""
         self.passes.gradient += len(x)
         return Linearization(self._twice_differentiable, x)
+
+    @cached_property
+    def _soft_gates(self) -> SoftGates:
+        return SoftGates()
 
     @cached_property
     def _twice_differentiable(self) -> QuickForward:
