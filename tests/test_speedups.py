@@ -27,7 +27,6 @@ from tests.support import DEVICE, Apply, digits, digits_classifier, wrap
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="most speed-ups are for the CPU")
 ROWS, SEEDS = 12, range(len(HABITS) + 9)
 LARGE_JOB = Workload(per_pass=ROWS, total=1e9)
-UNGUARDED = pytest.mark.xfail(strict=True, reason="a branch or a write that the check's rows miss goes unnoticed")
 
 
 @pytest.fixture
@@ -128,7 +127,6 @@ def survey(measure, used, tolerance=1e-8, seeds=SEEDS):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")  # one large step ruins a model, and fit says so
 @pytest.mark.parametrize("path", PATHS)
-@UNGUARDED
 def test_random_models_keep_their_logits_and_gradients(path, used):
     measure, expected = PATHS[path]
     wrong, counts = survey(measure, used)
@@ -136,14 +134,12 @@ def test_random_models_keep_their_logits_and_gradients(path, used):
     assert all(counts[speedup] >= len(SEEDS) / 5 for speedup in expected), counts
 
 
-@UNGUARDED
 def test_random_models_stay_close_in_bfloat16(used):
     wrong, counts = survey(lambda model, x: search_error(model.float(), x.float(), "auto"), used, tolerance=0.1)
     assert wrong == {}
     assert counts[Speedup.BFLOAT16] >= len(SEEDS) / 3 and counts[Speedup.ATTENTION] >= 1, counts
 
 
-@UNGUARDED
 def test_random_models_keep_their_function_in_chunks(used, monkeypatch):
     monkeypatch.setattr("art_geometry.runtime.trial.chunk_size", lambda *_: 4)
     wrong, counts = survey(search_error, used, seeds=SEEDS[-9:])

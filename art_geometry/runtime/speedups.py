@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from art_geometry.runtime import convolutions, products
-from art_geometry.runtime.interception import Interception, Rules
+from art_geometry.runtime.interception import GuardedInterception, Interception, Rules
 from art_geometry.runtime.precision import has_bfloat16
 from art_geometry.runtime.second_order import RECURRENT
 from art_geometry.runtime.selections import SELECTIONS
@@ -68,7 +68,7 @@ class QuickForward:
         )
         recurrent = not trial.in_weights and any(call.function in RECURRENT for call in trial.calls)
         self._plain = Interception(RECURRENT) if recurrent else nullcontext()
-        self._quick = Interception(*self._rules())
+        self._quick = GuardedInterception(*self._rules())
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.speedups:

@@ -15,6 +15,10 @@ from art_geometry.runtime.interception import Rules
 from art_geometry.runtime.modes import without_autocast
 from art_geometry.runtime.trial import Call, Trial
 
+_DESCRIPTIONS = {Tensor.dim, Tensor.size, Tensor.__len__, Tensor.untyped_storage} | {
+    getattr(Tensor, name).__get__ for name in ("ndim", "shape", "dtype", "device", "layout", "requires_grad")
+}
+
 
 class _Prepared(NamedTuple):
     """`folded` is the running mean of the BatchNorm that is now a part of the weight and the bias."""
@@ -22,6 +26,18 @@ class _Prepared(NamedTuple):
     weight: Tensor
     bias: Tensor | None = None
     folded: Tensor | None = None
+
+
+class _Folded(Tensor):
+    """What a folded convolution returns. Its own output is never computed, so only its BatchNorm may use this."""
+
+    normalized: Tensor
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in _DESCRIPTIONS:
+            raise RuntimeError("A folded convolution's output is used outside its BatchNorm.")
+        return func(args[0].normalized, *args[1:], **(kwargs or {}))
 
 
 class WeightForms:
@@ -32,7 +48,7 @@ class WeightForms:
         # The first layer would round small perturbations away, and the last one small margins.
         self._full_precision_shapes = {_weight(call).shape for call in trial.layers[:1] + trial.layers[-1:]}
         self._prepared: dict[Tensor, _Prepared] = {}
-        self._awaited: tuple[Tensor, Tensor] | None = None  # a folded layer's output, and its BatchNorm's mean
+        self._awaited: tuple[_Folded, Tensor] | None = None  # a folded layer's output, and its BatchNorm's mean
         with torch.no_grad():
             for weight, uses in Counter(map(_weight, trial.layers)).items() if constant else ():
                 if trial.uses[weight] == uses:
@@ -70,9 +86,11 @@ class WeightForms:
                 output = proceed(input.to(weight.dtype), weight, bias, *args, **kwargs)
         else:
             output = proceed(input, weight, bias, *args, **kwargs)
-        if prepared.folded is not None:
-            self._awaited = output, prepared.folded
-        return output
+        if prepared.folded is None:
+            return output
+        stand_in = _Folded()
+        stand_in.normalized, self._awaited = output, (stand_in, prepared.folded)
+        return stand_in
 
     def _batch_norm(self, proceed: Callable[..., Tensor], input: Tensor, mean: Any, *args: Any, **kwargs: Any) -> Any:
         if mean not in self._folded_means:
@@ -81,7 +99,7 @@ class WeightForms:
         awaited, self._awaited = self._awaited, None
         if awaited is None or awaited[0] is not input or awaited[1] is not mean:
             raise RuntimeError("A folded BatchNorm did not follow its convolution.")
-        return input
+        return awaited[0].normalized
 
     def _converted(self, weight: Tensor) -> Tensor:
         halved = self._bfloat16 and weight.shape not in self._full_precision_shapes
