@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from art_geometry.adapter.network import Network
@@ -15,9 +16,11 @@ from art_geometry.runtime.randomness import seeded
 
 # Dynamic quantization scales by the batch, and moves a logit by a percent or so of their range.
 _MOST_BATCH_EFFECT = 0.05
+_UNUSED_GAP = 100  # a class this far below the top one may be masked, and says nothing of that range
 
 
 def require_gradient(network: Network) -> None:
+    _refuse_token_ids(network)
     if not network.trial.differentiable:
         raise ValueError(
             "The classifier's output has no gradient in its input: the model detaches it, or runs under no_grad. "
@@ -27,14 +30,19 @@ def require_gradient(network: Network) -> None:
 
 def require_independent_rows(network: Network) -> None:
     """The trial's last row has no cotangent, so it should have no gradient. Nor should its company change a row."""
-    trial = network.trial
-    with torch.no_grad(), seeded(0):
-        alone = network.logits(trial.sample[:1].expand_as(trial.sample))[0]
-        noise = (network.logits(trial.sample) - trial.reference.logits).abs().max()
-    effect = (alone - trial.reference.logits[0]).abs().max()
-    spread = trial.reference.logits.max() - trial.reference.logits.min()
+    _refuse_token_ids(network)
+    trial, reference = network.trial, network.trial.reference.logits
+
+    def logits(x: Tensor) -> Tensor:
+        with torch.no_grad(), seeded(0):
+            return network.logits(x)
+
+    noise = (logits(trial.sample) - reference).abs().max()
+    firsts = torch.stack([logits(torch.cat([trial.sample[:1], others]))[0] for others in _other_company(network)])
+    gaps = reference.amax(1, keepdim=True) - reference
+    spread = torch.maximum(gaps.masked_fill(gaps > _UNUSED_GAP, 0).max(), gaps.kthvalue(2).values.max())
     leaks = trial.differentiable and trial.reference.gradients[0][-1].nan_to_num(0).any()
-    if leaks or effect > _MOST_BATCH_EFFECT * spread + 4 * noise:
+    if leaks or (firsts - reference[0]).abs().nan_to_num(0).max() > _MOST_BATCH_EFFECT * spread + 4 * noise:
         raise ValueError(
             "The model mixes the rows of a batch even when predicting, so a point has no prediction of its own. "
             "Normalize by fixed statistics; for BatchNorm, build it with track_running_stats=True."
@@ -64,6 +72,25 @@ def require_second_derivative(network: Network, *, training: bool, remedy: str) 
         raise ValueError(
             f"{_culprit(network, f)} {fault}. Write it with plain torch operations (in an autograd function, its "
             f"backward too), or {remedy}."
+        )
+
+
+def _other_company(network: Network) -> Iterator[Tensor]:
+    """Stand-ins for all but the first row of the sample, whose own rows may be too alike to move a statistic."""
+    sample = network.sample
+    yield sample[:1].expand_as(sample[1:])
+    for bound, fallback in zip(network.box or (None, None), (sample.amin(0), sample.amax(0)), strict=True):
+        yield (sample[1:] + (fallback if bound is None else bound.where(bound.isfinite(), fallback))) / 2
+
+
+def _refuse_token_ids(network: Network) -> None:
+    """A model that casts its inputs to ids runs on real values, so no error has shown what it takes."""
+    trial, sample = network.trial, network.sample
+    lookups = (call.argument(0, "input") for call in trial.calls if call.function in (F.embedding, F.embedding_bag))
+    if sample.ndim == 2 and any(torch.equal(ids.flatten().to(sample), sample.flatten()) for ids in lookups):
+        raise ValueError(
+            "The model takes token ids, which no small perturbation changes. Attack the embeddings: wrap the layers "
+            "that follow them."
         )
 
 

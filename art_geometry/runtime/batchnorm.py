@@ -38,7 +38,7 @@ class RowwiseBatchNorm:
 
     def _note_counter(self, proceed: Callable[..., Tensor], tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """A BatchNorm module adds 1 to `num_batches_tracked` just before it calls `batch_norm`, which takes it off."""
-        self._counter = tensor if tensor.ndim == 0 and tensor.dtype == torch.long else None
+        self._counter = tensor if tensor.ndim == 0 and tensor.dtype == torch.long and args == (1,) else None
         return proceed(tensor, *args, **kwargs)
 
     def _normalize(

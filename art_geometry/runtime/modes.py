@@ -6,11 +6,14 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
+from types import FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
 
 _locks: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
@@ -44,15 +47,23 @@ def without_autocast(device_type: str) -> AbstractContextManager[Any]:
 @contextmanager
 def without_replicas(model: Any) -> Iterator[None]:
     """`DataParallel` runs its replicas in threads, which no function mode reaches. With no devices it runs none."""
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    wrappers = [(module, module.device_ids) for module in modules if isinstance(module, nn.DataParallel)]
-    try:
-        for wrapper, _ in wrappers:
-            wrapper.device_ids = []
-        yield
-    finally:
-        for wrapper, device_ids in wrappers:
-            wrapper.device_ids = device_ids
+    devices: dict[nn.DataParallel, Any] = {}
+    thread = threading.get_ident()
+
+    def unwrap(module: nn.Module, _: Any = None) -> None:
+        if isinstance(module, nn.DataParallel) and module not in devices and threading.get_ident() == thread:
+            devices[module], module.device_ids = module.device_ids, []
+
+    owner = getattr(model, "__self__", model)
+    # A plain function shows its modules only as it calls them.
+    with register_module_forward_pre_hook(unwrap) if isinstance(model, FunctionType | partial) else nullcontext():
+        try:
+            for module in owner.modules() if isinstance(owner, nn.Module) else ():
+                unwrap(module)
+            yield
+        finally:
+            for wrapper, device_ids in devices.items():
+                wrapper.device_ids = device_ids
 
 
 @contextmanager
