@@ -7,10 +7,58 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Sampler, TensorDataset
 
 import art_geometry as ag
 from art_geometry.runtime import ranks
 from tests.support import DEVICE, digits, digits_classifier, mlp, weights, wrap
+
+LOADER_ROWS = 24
+
+
+class RepeatedAugmentation(Sampler):
+    """As timm's: it splits the rows among the ranks itself, and is no DistributedSampler."""
+
+    def __init__(self, rows):
+        self.rows, self.epoch = rows, 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return 3 * self.rows // ranks.count()
+
+    def __iter__(self):
+        order = torch.randperm(self.rows, generator=torch.Generator().manual_seed(self.epoch))
+        return iter(order.repeat_interleave(3)[ranks.shard()].tolist())
+
+
+def rows_seen(rank):
+    """For each kind of loader, the rows that this rank trains on in each of two epochs."""
+    data = TensorDataset(torch.arange(LOADER_ROWS)[:, None] / LOADER_ROWS, torch.arange(LOADER_ROWS) % 2)
+    loaders = {
+        "distributed sampler": DataLoader(data, 4, sampler=DistributedSampler(data)),
+        "batch sampler": DataLoader(data, batch_sampler=BatchSampler(DistributedSampler(data), 4, False)),
+        "repeated augmentation": DataLoader(data, 4, sampler=RepeatedAugmentation(LOADER_ROWS)),
+        "in order": DataLoader(data, 4),
+        "shuffled": DataLoader(data, 4, shuffle=True),
+        "shuffled by its own generator": DataLoader(data, 4, True, generator=torch.Generator().manual_seed(rank)),
+    }
+    return {name: train_and_watch(loader, rank) for name, loader in loaders.items()}
+
+
+def train_and_watch(loader, rank):
+    torch.manual_seed(rank)
+    model, epochs = mlp(1, 2), [[]]
+
+    def watch(_, inputs, output):
+        rows = (LOADER_ROWS * inputs[0].flatten()).round().int().tolist()
+        if output.requires_grad and not inputs[0].requires_grad:  # a trial differentiates the inputs too
+            epochs[-1].extend(rows)
+
+    model[1].register_forward_hook(watch)
+    ag.Trainer(wrap(model, (1,), 2)).fit_generator(loader, 2, callback=lambda _: epochs.append([]), verbose=False)
+    return epochs[:2]
 
 
 def job(folder, rank=0, die=False):
@@ -36,3 +84,4 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     with ranks.torchrun_group(ranks.start_device(DEVICE)):  # NCCL on GPUs, gloo on CPUs
         job(Path(sys.argv[1]), ranks.index(), "die" in sys.argv)
+        torch.save(rows_seen(ranks.index()), Path(sys.argv[1]) / f"rows{ranks.index()}.pt")

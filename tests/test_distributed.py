@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import art_geometry as ag
-from tests.distributed_job import job
+from tests.distributed_job import LOADER_ROWS, job
 
 
 def torchrun(*arguments):
@@ -42,3 +42,12 @@ def test_two_processes_survive_a_kill_and_match_one(tmp_path):
     merged, single = ag.Report.load(shared / "report.json"), ag.Report.load(alone / "report.json")
     assert (merged.outcome == single.outcome).all() and merged.settings["processes"] == 2
     assert merged.attacks["margin"]["attacked"] == merged.correct.sum()
+    assert_every_row_is_seen(*(torch.load(shared / f"rows{rank}.pt") for rank in (0, 1)))
+
+
+def assert_every_row_is_seen(first, second):
+    # Loaders that shuffle differently cannot be told from loaders that have split the rows, so neither is split.
+    times = dict.fromkeys(first, 1) | {"repeated augmentation": 3, "shuffled by its own generator": 2}
+    seen = {name: [sorted(a + b) for a, b in zip(first[name], second[name], strict=True)] for name in first}
+    assert seen == {name: [sorted([*range(LOADER_ROWS)] * times[name])] * 2 for name in first}
+    assert all((first[name][0] == first[name][1]) == (name == "in order") for name in first)
