@@ -26,6 +26,7 @@ _HOMES = {
     "profile": "evaluation.profiles",
     "compare": "reporting.comparison",
     "Comparison": "reporting.comparison",
+    "Gate": "reporting.gates",
     "Profile": "reporting.profile",
     "Report": "reporting.report",
     "RobustnessCurve": "reporting.curve",
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from art_geometry.reporting.comparison import Comparison as Comparison
     from art_geometry.reporting.comparison import compare as compare
     from art_geometry.reporting.curve import RobustnessCurve as RobustnessCurve
+    from art_geometry.reporting.gates import Gate as Gate
     from art_geometry.reporting.profile import Profile as Profile
     from art_geometry.reporting.report import Report as Report
     from art_geometry.trainers.atrm import ATRMTrainer as ATRMTrainer

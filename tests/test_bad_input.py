@@ -69,8 +69,8 @@ def test_other_kinds_of_classifier_are_refused(call):
     other = SklearnClassifier(LogisticRegression().fit(X.reshape(20, -1), Y))
     for classifier, message in (
         (other, "must be an ART PyTorchClassifier"),
-        (model, "Wrap the model"),
         (smoothed, "certify"),
+        *[(model, "Wrap the model")] * (call != "evaluate"),
     ):
         with pytest.raises(TypeError, match=message):
             CALLS[call](classifier, X, Y)

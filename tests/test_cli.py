@@ -110,7 +110,7 @@ def test_gate_and_outputs(run, tmp_path):
     assert code == 1 and "under 90.00%" in err
     (tmp_path / "page.html").write_text("mine")
     assert run(f"{EVALUATE} --html page.html")[0] == 2 and (tmp_path / "page.html").read_text() == "mine"
-    assert run(f"{EVALUATE} --html page.html --force")[0] == 0 and "<table>" in (tmp_path / "page.html").read_text()
+    assert run(f"{EVALUATE} --html page.html --force")[0] == 0 and "<table" in (tmp_path / "page.html").read_text()
 
 
 @pytest.mark.parametrize(

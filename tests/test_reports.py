@@ -75,7 +75,7 @@ def test_damaged_and_newer_files_are_named(tmp_path):
     path = tmp_path / "report.json"
     curve().reports[0].save(path)
     text = path.read_text()
-    newer, edited = json.dumps(json.loads(text) | {"version": 2}), text.replace('"robust"', '"Robust"')
+    newer, edited = json.dumps(json.loads(text) | {"version": 3}), text.replace('"robust"', '"Robust"')
     for content, message in ((text[:-9], "damaged"), (newer, "upgrade"), (edited, "not an outcome")):
         path.write_text(content)
         with pytest.raises(ValueError, match=message):
@@ -86,6 +86,7 @@ def test_a_version_1_file_opens():
     report = ag.Report.load(Path(__file__).parent / "report-v1.json")
     assert (report.clean_accuracy, report.robust_accuracy, report.norm) == (0.75, 0.5, np.inf)
     np.testing.assert_allclose(report.x_adv[0], [2, 0])
+    assert report.ids.tolist() == list("0123") and (report.gallery_examples == report.x_adv[2]).all()
 
 
 @pytest.mark.parametrize("result", [curve, lambda: curve().reports[1]])
@@ -93,13 +94,13 @@ def test_the_page_is_self_contained_and_names_stay_text(result, tmp_path):
     result().save_html(tmp_path / "page.html")
     page = Page((tmp_path / "page.html").read_text())
     assert MARKUP in page.text and "<b>3</b>" in page.text and not page.tags & {"script", "b", "link"}
-    assert len(page.sources) == 13 and all(source.startswith("data:image/png") for source in page.sources)
+    assert len(page.sources) >= 36 and all(source.startswith("data:image/png") for source in page.sources)
 
 
 def test_a_page_for_tabular_data(tmp_path):
     classifier, x = wrap(mlp(5, 2), (5,), 2, clip_values=None), np.random.randn(3, 5).astype(np.float32)
     ag.evaluate(classifier, x, classifier.predict(x).argmax(1), eps=9, verbose=False).save_html(tmp_path / "page.html")
-    assert "The change of each feature" in (tmp_path / "page.html").read_text()
+    assert Page((tmp_path / "page.html").read_text()).text.count("feature 4: ") == 3
 
 
 def test_comparison_table_and_plots():

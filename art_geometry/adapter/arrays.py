@@ -11,7 +11,7 @@ import torch
 from art.estimators.classification import PyTorchClassifier
 
 _BLOCK_VALUES = 2**20
-_BOX_ROUNDING = 1e-6
+BOX_ROUNDING = 1e-6
 
 
 def as_numeric(value: Any, name: str) -> np.ndarray:
@@ -70,7 +70,7 @@ def check_inputs(classifier: PyTorchClassifier, x: Any, name: str = "x", *, allo
 
 def _check_box(block: np.ndarray, low: np.ndarray, high: np.ndarray, name: str) -> None:
     # ART rounds clip_values to float32, and undoing a normalization leaves errors in proportion to the range.
-    slack = _BOX_ROUNDING * np.maximum(*(np.abs(np.nan_to_num(bound, posinf=0, neginf=0)) for bound in (low, high)))
+    slack = BOX_ROUNDING * np.maximum(*(np.abs(np.nan_to_num(bound, posinf=0, neginf=0)) for bound in (low, high)))
     outside = (block < low - slack) | (block > high + slack)
     if outside.any():
         pixels = high.max() <= 1 and 2 < block.max() <= 255

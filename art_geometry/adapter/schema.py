@@ -80,7 +80,7 @@ class Schema:
 
         up_only, down_only = flags(given.increasing, "increasing"), flags(given.decreasing, "decreasing")
         if (up_only & down_only).any():
-            both = self._name(int((up_only & down_only).nonzero()[0]))
+            both = self.name(int((up_only & down_only).nonzero()[0]))
             raise ValueError(f"{both} is both increasing and decreasing. To fix it in place, give it an eps of 0.")
         groups = self._groups(shape[0])
         whole = flags([*given.integer, *(at for group in groups for at in group)], "integer")
@@ -98,13 +98,13 @@ class Schema:
             steps = (block - low) / rules.step
             off = (rules.step > 0) & ((steps - steps.round()).abs() > STEP_TOLERANCE)
             if off.any():
-                where = self._name(int(off.nonzero()[0, 1])) if x.ndim == 2 else "x"
+                where = self.name(int(off.nonzero()[0, 1])) if x.ndim == 2 else "x"
                 step = float(rules.step.expand_as(block)[off][0])
                 raise ValueError(f"{where} holds {float(block[off][0]):g}, but constraints allow steps of {step:g}.")
             for group in rules.groups:
                 if (block[:, group].sum(1) != 1).any() or ((block[:, group] != 0) & (block[:, group] != 1)).any():
                     raise ValueError(
-                        f"The one-hot group of {self._name(int(group[0]))} needs exactly one 1 in each row. List all "
+                        f"The one-hot group of {self.name(int(group[0]))} needs exactly one 1 in each row. List all "
                         "of its columns, and encode it with no column dropped."
                     )
 
@@ -117,7 +117,7 @@ class Schema:
                 raise ValueError(f"Each entry of one_hot is a list of two or more columns, or a prefix; got {group!r}.")
         members = [at for group in groups for at in group]
         if len(set(members)) < len(members):
-            raise ValueError(f"one_hot lists {self._name(max(members, key=members.count))} twice.")
+            raise ValueError(f"one_hot lists {self.name(max(members, key=members.count))} twice.")
         return groups
 
     def _positions(self, column: Any, name: str, width: int = 0) -> list[int]:
@@ -137,7 +137,7 @@ class Schema:
         hint = f" Did you mean {close[0]!r}?" if close else ""
         raise ValueError(f"{name} names {column!r}, which is not a column of x.{hint}")
 
-    def _name(self, position: int) -> str:
+    def name(self, position: int) -> str:
         return f"column {position if self.names is None else repr(self.names[position])}"
 
 

@@ -14,7 +14,7 @@ from art_geometry.adapter.arrays import as_numeric
 from art_geometry.adapter.network import Network
 from art_geometry.adapter.schema import NO_SCHEMA, Schema
 from art_geometry.geometry import ThreatModel
-from art_geometry.geometry.constrained import ConstrainedThreat
+from art_geometry.geometry.constrained import STEP_TOLERANCE, ConstrainedThreat
 from art_geometry.search.stages import Points
 
 
@@ -63,6 +63,22 @@ def threat_model(
     ball = parse_norm(norm), radii(network, eps, "eps", mask, shape, schema), network.box
     rules = schema.rules(network)
     return ThreatModel(*ball) if rules is None else ConstrainedThreat(*ball, rules=rules)
+
+
+def check_room(threat: ThreatModel, schema: Schema) -> None:
+    """A feature whose eps is under its step never moves, which makes any model look robust."""
+    if not isinstance(threat, ConstrainedThreat):
+        return
+    radius = threat.radius.amax(0).expand_as(threat.rules.step)
+    stuck = (radius > 0) & (radius < threat.rules.step * (1 - STEP_TOLERANCE))
+    if stuck.any() and (stuck == (radius > 0)).all():
+        raise ValueError("eps is under one step of the constraints everywhere, so no input could change. Raise eps.")
+    if stuck.any():
+        first = schema.name(int(stuck.flatten().nonzero()[0]))
+        warnings.warn(
+            f"{int(stuck.sum())} features, such as {first}, cannot change: eps is under one step of theirs.",
+            stacklevel=2,
+        )
 
 
 def points_of(network: Network, x: np.ndarray, labels: np.ndarray, threat: ThreatModel, rows: np.ndarray) -> Points:

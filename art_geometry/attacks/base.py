@@ -17,7 +17,7 @@ from art_geometry.adapter.keywords import refuse_unknown
 from art_geometry.adapter.network import Network, check_classifier, opened
 from art_geometry.adapter.outputs import check_output_options
 from art_geometry.adapter.schema import NO_SCHEMA, Schema, check_constraints, lists_names
-from art_geometry.adapter.threats import non_negative, parse_norm, points_of, threat_model
+from art_geometry.adapter.threats import check_room, non_negative, parse_norm, points_of, threat_model
 from art_geometry.geometry import ThreatModel
 from art_geometry.geometry.constraints import Constraints
 from art_geometry.runtime import ranks
@@ -91,6 +91,7 @@ class Attack(EvasionAttack):
         with opened(self.estimator, x, outputs=self.outputs, threshold=self.threshold) as network:
             threat = threat_model(network, x.shape, self.norm, self.eps, mask, self._schema)
             self._schema.check(network, x)
+            check_room(threat, self._schema)
             search = self._prepare(network, x, threat)
             labels = network.predict(x).clip(0) if labels is None else labels
             workload = Workload(per_pass=min(len(x), self.batch_size), total=len(x) * self._passes_per_point)

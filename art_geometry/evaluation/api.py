@@ -5,23 +5,29 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
 from art.attacks import EvasionAttack
 from art.estimators.classification import PyTorchClassifier
+from torch import nn
 
-from art_geometry.adapter.arrays import check_inputs, check_labels, class_indices
+from art_geometry.adapter.arrays import check_inputs
 from art_geometry.adapter.capabilities import require_gradient, require_independent_rows
 from art_geometry.adapter.decisions import Decisions
 from art_geometry.adapter.keywords import refuse_unknown
 from art_geometry.adapter.network import Network, check_classifier, opened
 from art_geometry.adapter.schema import Schema
-from art_geometry.adapter.threats import non_negative, threat_model
+from art_geometry.adapter.threats import check_room, non_negative, threat_model
+from art_geometry.evaluation import budgets
+from art_geometry.evaluation.feed import DataOptions, Feed
+from art_geometry.evaluation.in_parts import in_parts, require_shared
 from art_geometry.evaluation.protocols import PROTOCOLS
 from art_geometry.evaluation.radii import reports_by_radius
 from art_geometry.evaluation.resuming import saved_batches
 from art_geometry.evaluation.run import Options, Run
+from art_geometry.evaluation.sources import Part
 from art_geometry.geometry.constraints import Constraints
 from art_geometry.reporting.curve import RobustnessCurve
 from art_geometry.reporting.report import Report
@@ -35,15 +41,19 @@ _PASSES_PER_POINT = 100  # the least that any protocol takes, roughly
 
 
 def evaluate(
-    classifier: PyTorchClassifier,
+    classifier: PyTorchClassifier | nn.Module,
     x: Any,
-    y: Any,
+    y: Any = None,
     *,
-    eps: float | np.ndarray,
+    eps: Any,
     norm: float | str = np.inf,
     protocol: str = "standard",
     mask: Any = None,
     constraints: Constraints | None = None,
+    flip_from: Any = None,
+    clip_values: Any = None,
+    preprocessing: tuple[Any, Any] | None = None,
+    keep_examples: bool | None = None,
     batch_size: int = 250,
     seed: int = 0,
     attacks: Sequence[EvasionAttack] = (),
@@ -62,15 +72,23 @@ def evaluate(
     A point is broken only once its example has been checked against the ball, the box and `classifier.predict`.
 
     Args:
-        classifier: The classifier, which is left as it was found.
-        x: Test inputs as an array, a memory map or a tensor.
-        y: Their true labels, in any ART form.
-        eps: The ball's radius in raw input units: a number, or an array per sample or per feature.
+        classifier: An ART classifier or an `nn.Module`, which is left as it was found.
+        x: Test inputs as an array, a memory map, a tensor or a DataFrame. A `DataLoader` or a `Dataset` brings its
+            labels along, and is read a few batches at a time.
+        y: The true labels in any ART form, as class names, or as the name of a column. With no labels, the question is
+            whether the model's own decisions can be flipped.
+        eps: The ball's radius in raw input units: a number, an array per sample or per feature, or a dict or a Series
+            by column name. Columns that it leaves out cannot change.
         norm: `np.inf`, "inf" or any number from 1. The fast protocol takes infinity and 2.
         protocol: "standard" is AutoAttack. "fast" is a margin search that audits itself, and widens to the standard
             ensemble if it must. "transfer" runs only the surrogate's examples.
-        mask: Zero on the features that an attacker cannot change.
+        mask: Zero on the features that an attacker cannot change, or a list of the columns that it can.
         constraints: One-way, integer and one-hot columns, or a pixel grid, which every example obeys.
+        flip_from: A class, or several, by name or index. Only their points are tested, such as the refused ones.
+        clip_values: An `nn.Module`'s input range (low, high), or a dict of such pairs by column. None in a pair is no
+            bound. It is needed unless the inputs lie in [0, 1], or are a DataFrame, which has no bounds by default.
+        preprocessing: A (mean, std) by which to normalize an `nn.Module`'s inputs, after the attacker's change.
+        keep_examples: Whether the report holds `x_adv`. By default it does, except for a loader or a data set.
         batch_size: Points attacked together. With `seed` it fixes the random draws; 250 is pyautoattack's default.
         seed: The attacks' seed. The global generators are left as they were.
         attacks: More untargeted ART attacks, run last. Their examples are projected into this threat model.
@@ -102,28 +120,57 @@ def evaluate(
         mixed_precision=mixed_precision,
         verbose=verbose,
     )
-    return _reports(classifier, x, y, [eps], options, along_curve=False)[0]
+    data = DataOptions(
+        clip_values=clip_values, preprocessing=preprocessing, flip_from=flip_from, keep_examples=keep_examples
+    )
+    return _at_radii(Feed(classifier, x, y, data), [eps], options, along_curve=False)[0]
 
 
 def robustness_curve(
-    classifier: PyTorchClassifier, x: Any, y: Any, *, eps: Sequence[float] | np.ndarray, **options: Any
+    classifier: PyTorchClassifier | nn.Module,
+    x: Any,
+    y: Any = None,
+    *,
+    eps: Any,
+    multiples: Any = None,
+    **options: Any,
 ) -> RobustnessCurve:
     """Robust accuracy at each radius in `eps`. It never increases, and costs little more than one radius.
 
     A point that survives a radius is not attacked at smaller ones, and an example counts at all larger ones.
-    `options` are the keywords of `evaluate`.
+    With `multiples`, `eps` is a budget per feature, and the curve runs over those multiples of it. A budget by column
+    name has the multiples 0.25, 0.5, 1 and 2 by default. `options` are the keywords of `evaluate`.
     """
     defaults = evaluate.__kwdefaults__ or {}
     refuse_unknown(options, list(defaults), "robustness_curve")
-    radii = non_negative(eps, "eps").astype(np.float64)
-    if radii.ndim != 1:
-        raise ValueError(f"eps must be a list of radii, got shape {radii.shape}.")
-    given = Options(**{name: options.get(name, default) for name, default in defaults.items()})
-    return RobustnessCurve(_reports(classifier, x, y, np.unique(radii).tolist(), given, along_curve=True))
+    keywords = defaults | options
+    data = DataOptions(**{field.name: keywords.pop(field.name) for field in fields(DataOptions)})
+    feed, given = Feed(classifier, x, y, data), Options(**keywords)
+    if multiples is None and not budgets.is_budget(eps, x, y):
+        return RobustnessCurve(_at_radii(feed, _ascending(eps, "eps"), given, along_curve=True))
+    factors = _ascending(budgets.MULTIPLES if multiples is None else multiples, "multiples")
+    reports = _at_radii(feed, [budgets.times(eps, factor) for factor in factors], given, along_curve=True)
+    return RobustnessCurve(list(map(budgets.as_multiple, reports, factors)))
+
+
+def _ascending(values: Any, name: str) -> list[float]:
+    array = non_negative(values, name).astype(np.float64)
+    if array.ndim != 1:
+        raise ValueError(f"{name} must be a list of numbers, got shape {array.shape}.")
+    return np.unique(array).tolist()
+
+
+def _at_radii(feed: Feed, radii: list[Any], options: Options, *, along_curve: bool) -> list[Report]:
+    def measure(classifier: PyTorchClassifier, part: Part, options: Options) -> list[Report]:
+        if feed.source.streamed:
+            require_shared(part, eps=radii[-1], mask=options.mask)
+        return _reports(classifier, part.x, part.y, radii, options, along_curve=along_curve)
+
+    return in_parts(feed, options, measure)
 
 
 def _reports(
-    classifier: PyTorchClassifier, x: Any, y: Any, radii: list[Any], options: Options, *, along_curve: bool
+    classifier: PyTorchClassifier, x: Any, labels: np.ndarray, radii: list[Any], options: Options, *, along_curve: bool
 ) -> list[Report]:
     start = time.perf_counter()
     options.check(classifier)
@@ -131,12 +178,12 @@ def _reports(
     PROTOCOLS[options.protocol].check(options)
     schema = Schema.of(x, options.constraints)
     x = check_inputs(classifier, x)
-    labels = class_indices(check_labels(classifier, y, len(x)))
     workload = Workload(per_pass=min(len(x), options.batch_size), total=len(x) * _PASSES_PER_POINT)
     with seeded(options.seed), ExitStack() as stack:
         network = stack.enter_context(opened(classifier, x, outputs=options.outputs, threshold=options.threshold))
         threats = [threat_model(network, x.shape, options.norm, eps, options.mask, schema) for eps in radii]
         schema.check(network, x)
+        check_room(threats[-1], schema)
         require_independent_rows(network)
         surrogate = None if options.surrogate is None else _surrogate(options.surrogate, network, x, stack)
         decisions = Decisions(network, x)

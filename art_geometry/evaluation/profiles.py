@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
 import torch
 from art.estimators.classification import PyTorchClassifier
+from torch import nn
 
 from art_geometry.adapter.arrays import check_inputs
 from art_geometry.adapter.capabilities import require_gradient, require_independent_rows
 from art_geometry.adapter.keywords import refuse_unknown
-from art_geometry.adapter.network import check_classifier, opened
+from art_geometry.adapter.network import opened
+from art_geometry.adapter.schema import Schema
 from art_geometry.adapter.threats import radii
+from art_geometry.evaluation.feed import DataOptions, Feed
+from art_geometry.evaluation.in_parts import require_shared
 from art_geometry.geometry.fisher import eigenvalues, fisher_gram
 from art_geometry.geometry.jacobians import rows_per_chunk
 from art_geometry.geometry.penalties import IsometryPenalty
@@ -21,15 +26,18 @@ from art_geometry.reporting.profile import Profile
 from art_geometry.runtime import ranks
 from art_geometry.runtime.arguments import require_integer, require_number
 from art_geometry.runtime.chunks import in_chunks
+from art_geometry.runtime.randomness import seeded
 from art_geometry.runtime.speedups import Workload
 
 
 def profile(
-    classifier: PyTorchClassifier,
+    classifier: PyTorchClassifier | nn.Module,
     x: Any,
     *,
     radius: float | None = None,
-    mask: np.ndarray | None = None,
+    mask: Any = None,
+    clip_values: Any = None,
+    preprocessing: tuple[Any, Any] | None = None,
     batch_size: int = 128,
     outputs: str = "auto",
     threshold: float | None = None,
@@ -41,18 +49,36 @@ def profile(
     `radius` is the partial-isometry radius to measure the defect against. The other arguments are as in `evaluate`.
     """
     refuse_unknown(unknown, profile, "profile")
-    check_classifier(classifier)
     require_integer("batch_size", batch_size)
     if radius is not None:
         require_number("radius", radius, positive=True)
-    x = check_inputs(classifier, x)
+    feed, parts = Feed(classifier, x, None, DataOptions(clip_values=clip_values, preprocessing=preprocessing)), []
+    with seeded(0):  # a loader draws from torch's generator
+        for part in feed.unlabelled(batch_size):
+            if feed.source.streamed:
+                require_shared(part, mask=mask)
+            parts.append(_profile(feed.classifier, part.x, radius, mask, batch_size, outputs, threshold, verbose))
+    return Profile(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(Profile)))
+
+
+def _profile(
+    classifier: PyTorchClassifier,
+    x: Any,
+    radius: float | None,
+    mask: Any,
+    batch_size: int,
+    outputs: str,
+    threshold: float | None,
+    verbose: bool,
+) -> Profile:
+    schema, x = Schema.of(x), check_inputs(classifier, x)
     classes = classifier.nb_classes
     logits, spectrum = torch.empty(len(x), classes).double(), torch.empty(len(x), classes - 1).double()
     with opened(classifier, x, outputs=outputs, threshold=threshold) as network:
         require_gradient(network)
         require_independent_rows(network)
         model = network.for_search(Workload(per_pass=min(len(x), batch_size), total=len(x) * classes))
-        movable = radii(network, 1.0, "eps", mask, x.shape)
+        movable = radii(network, 1.0, "eps", mask, x.shape, schema)
 
         def measure(rows: slice) -> int:
             at = model.linearize(network.tensor(x[rows]))

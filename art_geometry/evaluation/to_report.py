@@ -8,16 +8,19 @@ from dataclasses import asdict
 from importlib.metadata import version
 
 import numpy as np
+import torch
 
 from art_geometry import __version__
+from art_geometry.adapter.network import Network
 from art_geometry.evaluation.caveats import eps_share
 from art_geometry.evaluation.protocols import Findings
 from art_geometry.evaluation.standings import Standings
+from art_geometry.evaluation.tables import is_table, shortest, shrink_examples, threat_record
 from art_geometry.reporting.caveats import Caveat
 from art_geometry.reporting.report import Outcome, Report
 from art_geometry.runtime import ranks
 
-_GALLERY = 12
+GALLERY_SIZE = 12
 
 
 def to_report(standings: Standings, findings: Findings, warnings: list[Caveat], seconds: float) -> Report:
@@ -26,25 +29,33 @@ def to_report(standings: Standings, findings: Findings, warnings: list[Caveat], 
     name, class_names = options.name, options.class_names
     outcomes = {Outcome.BROKEN: broken, Outcome.INCONCLUSIVE: standings.failed, Outcome.ROBUST: standings.standing}
     outcome = np.select(list(outcomes.values()), [kind.value for kind in outcomes], Outcome.MISCLASSIFIED.value)
+    changed_cells = shrink_examples(standings, np.flatnonzero(broken)) if is_table(run) else []
     x_adv = standings.x_adv
     np.copyto(x_adv, run.x, where=~broken.reshape(-1, *(1,) * (x_adv.ndim - 1)))
     shown = np.flatnonzero(broken)
-    shown = shown[np.linspace(0, len(shown) - 1, min(len(shown), _GALLERY)).astype(int)]
+    shown = shown[np.linspace(0, len(shown) - 1, min(len(shown), GALLERY_SIZE)).astype(int)]
+    inputs, examples = np.array(run.x[shown], network.numpy_dtype), x_adv[shown]
+    predictions = run.decisions.predictions(examples)
+    confidences = [_confidence(network, inputs, run.predicted[shown]), _confidence(network, examples, predictions)]
     return Report(
         name=type(network.classifier.model).__name__ if name is None else str(name),
         protocol=findings.title,
         norm=threat.norm,
-        eps=float(str(threat.radius.max().cpu().numpy())),  # the shortest decimal, not float32's tail
+        eps=shortest(threat.radius.max().cpu().numpy()),
         eps_share=eps_share(standings),
         class_names=[str(label) for label in (range(network.nb_classes) if class_names is None else class_names)],
+        ids=np.arange(len(x_adv)).astype(str),
         labels=np.array(run.labels, np.int64),
         predicted=run.predicted,
         outcome=outcome,
         broken_by=standings.broken_by.astype(str),
         x_adv=x_adv,
+        changed_cells=changed_cells,
         gallery=shown,
-        gallery_inputs=np.array(run.x[shown], network.numpy_dtype),
-        gallery_predictions=run.decisions.predictions(standings.x_adv[shown]),
+        gallery_inputs=inputs,
+        gallery_examples=examples,
+        gallery_predictions=predictions,
+        gallery_confidences=np.stack(confidences, 1),
         attacks={name: asdict(tally) for name, tally in standings.tallies.items()},
         audit=None if findings.audit is None else asdict(findings.audit),
         warnings=warnings,
@@ -55,14 +66,27 @@ def to_report(standings: Standings, findings: Findings, warnings: list[Caveat], 
             "seed": int(options.seed),
             "batch_size": int(options.batch_size),
             "outputs": network.outputs.kind,
-            "threshold": float(1 / (1 + np.exp(-network.outputs.shift))) if network.nb_classes == 2 else None,
+            "threshold": float(options.threshold or 0.5) if network.nb_classes == 2 else None,
             "mixed_precision": run.model.precise is not run.model,
             "speedups": [speedup.value for speedup in run.model.speedups],
             "device": str(network.device),
             "processes": ranks.count(),
         },
         versions=dict(_versions()),
+        threat=threat_record(run, threat),
+        provenance={},
+        progress=[],
     )
+
+
+@torch.no_grad()
+def _confidence(network: Network, x: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """The model's own probability of each row's class, whatever the decision threshold."""
+    if not len(x):
+        return np.empty(0)
+    logits = network.logits(network.tensor(x)).to(torch.float64, copy=True)
+    logits[:, 1] += network.outputs.shift
+    return logits.softmax(1).cpu().numpy()[np.arange(len(x)), classes]
 
 
 @functools.cache

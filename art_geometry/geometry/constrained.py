@@ -140,3 +140,12 @@ class ConstrainedThreat(ThreatModel):
             tried[:, group] = torch.zeros_like(x[:, group]).scatter(1, choice, 1)
             result = torch.where(super().contains(x, tried)[:, None], tried, result)
         return result
+
+
+def constrained(threat: ThreatModel, x: Tensor) -> ConstrainedThreat:
+    """`threat` itself, or the same one with rules that allow everything."""
+    if isinstance(threat, ConstrainedThreat):
+        return threat
+    always = torch.ones_like(x[0], dtype=torch.bool)
+    rules = Rules(rises=always, falls=always, step=torch.zeros_like(x[0]), groups=())
+    return ConstrainedThreat(threat.norm, threat.radius, threat.box, rules=rules)

@@ -16,10 +16,9 @@ import torch
 from art.estimators.classification import PyTorchClassifier
 from torch import nn
 
-from art_geometry.adapter.forward import art_skips_forward, main_output
+from art_geometry.adapter.modules import as_classifier
 from art_geometry.runtime import ranks
 from art_geometry.runtime.files import atomic_writer, save_tensors
-from art_geometry.runtime.modes import kept_buffers
 
 
 def build(spec: str) -> nn.Module:
@@ -98,22 +97,12 @@ def wrap(
     device: str = "auto",
 ) -> PyTorchClassifier:
     """An ART classifier for inputs like `x`, with Adam if it is to be trained."""
-    on_gpu = ranks.start_device(device).type == "cuda"
-    model.to("cuda" if on_gpu else "cpu").eval()
-    weight = next(model.parameters(), torch.zeros(()))
-    sample = torch.tensor(x[[0, -1]]).to(weight)
-    try:
-        with torch.no_grad(), kept_buffers(model):
-            width = main_output(model(sample.clone())).reshape(2, -1).shape[1]
-    except RuntimeError as error:
-        raise ValueError(f"The model fails on inputs of shape {x.shape[1:]}; see --input-shape. {error}") from None
-    return PyTorchClassifier(
-        nn.Sequential(model) if art_skips_forward(model, sample) else model,
-        nn.CrossEntropyLoss(),
-        x.shape[1:],
-        max(width, 2),
-        None if learning_rate is None else torch.optim.Adam(model.parameters(), learning_rate, fused=True),
-        clip_values=None if clip is None else (clip[0], clip[1]),
-        preprocessing=(np.squeeze(mean), np.squeeze(std)),
-        device_type="gpu" if on_gpu else "cpu",
+    model.to("cuda" if ranks.start_device(device).type == "cuda" else "cpu").eval()
+    return as_classifier(
+        model,
+        x,
+        clip_values=clip,
+        preprocessing=(mean, std),
+        optimizer=None if learning_rate is None else torch.optim.Adam(model.parameters(), learning_rate, fused=True),
+        shape_remedy="; see --input-shape",
     )

@@ -11,6 +11,7 @@ class Doubt(Enum):
 
     TRANSFER_ONLY = "Transfer only"
     CONSTANT_PREDICTOR = "Constant predictor"
+    LABELS_MISMATCH = "Labels do not match"
     RANDOMIZED = "Randomized model"
     NON_FINITE = "Non-finite values"
     EPS_SCALE = "Scale of eps"

@@ -6,11 +6,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from art_geometry.reporting import exports
 from art_geometry.reporting.curve import RobustnessCurve
 from art_geometry.reporting.report import Report, warning_boxes, warning_paragraphs
 from art_geometry.reporting.tables import Table
+from art_geometry.runtime.files import PathLike
 
 if TYPE_CHECKING:
+    import pandas as pd
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
@@ -44,9 +47,23 @@ class Comparison:
             return plots.curves(self.series, axes)
         return plots.bars([reports[0] for reports in self.series], axes)
 
+    def to_frame(self) -> pd.DataFrame:
+        """One row of figures for each model and radius."""
+        return exports.summaries(self._reports())
+
+    def save_csv(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write `to_frame`. Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+        exports.save_csv(self.to_frame(), path, overwrite)
+
+    def to_latex(self) -> str:
+        """The printed table as a `tabular`, which needs no package."""
+        return exports.latex(self._reports())
+
+    def _reports(self) -> list[Report]:
+        return [report for reports in self.series for report in reports]
+
     def _table(self) -> Table:
-        rows = [[r.name, r._threat(), str(len(r.labels)), *r._accuracies(), r.protocol] for s in self.series for r in s]
-        return Table(["Model", "Threat", "Points", "Clean (95%)", "Robust (95%)", "Protocol"], rows)
+        return exports.summary_table(self._reports())
 
     def _warnings(self) -> list[str]:
         lists = [s[0].warnings if len(s) == 1 else RobustnessCurve(s).warnings for s in self.series]

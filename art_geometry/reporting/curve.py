@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from art_geometry.reporting import storage
+from art_geometry.reporting import storage, wording
 from art_geometry.reporting.caveats import Caveat, Doubt
+from art_geometry.reporting.gates import GateResult
 from art_geometry.reporting.report import Report, warning_boxes, warning_paragraphs
 from art_geometry.reporting.tables import Table, norm_name, printable, tag
 from art_geometry.runtime.files import PathLike
@@ -49,7 +50,7 @@ class RobustnessCurve:
         first: dict[Doubt, Caveat] = {}
         for report in self.reports:
             for warning in report.warnings:
-                detail = f"{warning.detail} (First seen at eps {report.eps:.4g}.)"
+                detail = f"{warning.detail} (First seen at eps {report._radius()}.)"
                 first.setdefault(warning.kind, Caveat(warning.kind, detail))
         return list(first.values())
 
@@ -68,23 +69,25 @@ class RobustnessCurve:
         """Read what `save` wrote."""
         return storage.load(path, "curve", lambda content: cls([Report._from_content(r) for r in content["reports"]]))
 
-    def save_html(self, path: PathLike, *, overwrite: bool = False) -> None:
+    def save_html(self, path: PathLike, *, gate: GateResult | None = None, overwrite: bool = False) -> None:
         """Write one self-contained page with the curve, the warnings and a grid of examples."""
         from art_geometry.reporting.page import page
 
-        storage.write_text(path, page(self.reports, self._repr_html_()), overwrite)
+        storage.write_text(path, page(self.reports, self.warnings, gate), overwrite)
 
     def _heading(self) -> str:
         report = self.reports[-1]
         return f"{len(report.labels)} points, clean accuracy {report._accuracies()[0]}. Protocol: {report.protocol}"
 
     def _table(self) -> Table:
-        rows = [[f"{r.eps:.4g}", r._accuracies()[1], f"{r.seconds:.1f}"] for r in self.reports]
+        rows = [[r._radius(), r._accuracies()[1], f"{r.seconds:.1f}"] for r in self.reports]
         return Table([f"{norm_name(self.reports[0].norm)} eps", "Robust accuracy (95% interval)", "Seconds"], rows)
 
     def __repr__(self) -> str:
         heading = f"{printable(self.reports[0].name)}\n{self._heading()}"
-        return "\n\n".join([heading, self._table().text(), *warning_paragraphs(self.warnings)])
+        return "\n\n".join(
+            [heading, *wording.scope(self.reports[0]), self._table().text(), *warning_paragraphs(self.warnings)]
+        )
 
     def _repr_html_(self) -> str:
         heading = tag("h3", self.reports[0].name) + tag("p", self._heading())

@@ -2,59 +2,112 @@
 
 from __future__ import annotations
 
-import base64
-from typing import TYPE_CHECKING
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
-from art_geometry.reporting import plots
-from art_geometry.reporting.tables import Table, tag
+import jinja2
+import numpy as np
+
+from art_geometry.reporting import pictures, plots, wording
+from art_geometry.reporting.caveats import Caveat
+from art_geometry.reporting.gates import GateResult
+from art_geometry.reporting.tables import Table, encodable, number_text
 
 if TYPE_CHECKING:
     from art_geometry.reporting.report import Report
 
-_HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<style>
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 56rem; margin: 2rem auto; padding: 0 1rem; color: #1c2128 }
-h3 { font-size: 1.5rem; margin-bottom: 0; overflow-wrap: anywhere } h2 { font-size: 1.15rem; margin-top: 2rem }
-table { border-collapse: collapse; margin: 1.2rem 0; font-variant-numeric: tabular-nums;
-  display: block; overflow: auto }
-th, td { padding: .25rem .8rem; text-align: right; border-bottom: 1px solid #d8dee4 }
-th:first-child, td:first-child { text-align: left; padding-left: 0 }
-.warning { background: #fff4d6; border-left: 4px solid #c98a00; padding: .6rem .9rem }
-.grid { display: grid; grid-template-columns: repeat(auto-fill, minmax(16rem, 1fr)); gap: 1rem }
-figure { margin: 0; font-size: .85rem; overflow-wrap: anywhere } img { max-width: 100% }
-</style>"""
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("art_geometry", "reporting"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_FEATURES_SHOWN = 5
+_PROVENANCE = {
+    "date": "Date",
+    "data": "Data",
+    "preprocessing": "Preprocessing",
+    "weights_hash": "Hash of the weights",
+    "inputs_hash": "Hash of the inputs",
+}
 
 
-def page(reports: list[Report], overview: str) -> str:
+class Example(NamedTuple):
+    """Images have `pictures`, and rows have `changes`."""
+
+    name: str
+    before: str
+    after: str
+    pictures: list[str]
+    changes: list[str]
+
+
+def page(reports: list[Report], warnings: Sequence[Caveat], gate: GateResult | None) -> str:
+    """The verdict is at the largest radius, as a gate's is."""
+    last = reports[-1]
     # Of a curve, the radius that best shows the model: the first to halve its accuracy.
-    detail = next((r for r in reports if r.robust_accuracy <= r.clean_accuracy / 2), reports[-1])
-    parts = [_HEAD, tag("title", f"Robustness of {detail.name}"), overview]
-    if len(reports) > 1:
-        parts += [_image(plots.curves([reports]), "Robust accuracy by radius")]
-        parts += [tag("h2", f"At {detail._threat()}"), *(table.html() for table in detail._tables())]
-    else:
-        parts += [_image(plots.bars(reports), "Clean and robust accuracy")]
-    if len(detail.gallery):
-        legend = "The change of each feature." if detail.x_adv.ndim == 2 else "Input, example, magnified difference."
-        cells = "".join(_example(detail, position) for position in range(len(detail.gallery)))
-        parts += [tag("h2", "Examples"), tag("p", legend), f'<div class="grid">{cells}</div>']
-    settings = [[key.replace("_", " "), str(value)] for key, value in detail.settings.items() if value is not None]
-    parts += [
-        tag("h2", "Settings and versions"),
-        Table(["Name", "Value"], [*settings, *detail.versions.items()]).html(),
-    ]
-    return "\n".join([*parts, "</html>"])
+    shown = next((report for report in reports if report.robust_accuracy <= report.clean_accuracy / 2), last)
+    changes = wording.changes_by_point(shown)
+    html = _TEMPLATES.get_template("page.html").render(
+        report=last,
+        shown=shown,
+        verdict=wording.verdict(last),
+        scope=wording.scope(last),
+        noun=wording.noun(last),
+        gate=gate,
+        warnings=warnings,
+        curve=pictures.data_url(plots.curves([reports], for_page=True)._repr_png_()) if len(reports) > 1 else None,
+        by_radius=_by_radius(reports),
+        examples=[_example(shown, position, changes) for position in range(len(shown.gallery))],
+        weak_columns=_weak_columns(shown),
+        classes=last._class_table(),
+        threat=wording.threat_facts(last),
+        columns=wording.column_table(last),
+        record=[(title, last.provenance[key]) for key, title in _PROVENANCE.items() if key in last.provenance],
+        settings=_settings(last),
+        attacks=last._attack_table(),
+    )
+    return encodable(html)
 
 
-def _example(report: Report, position: int) -> str:
+def _by_radius(reports: list[Report]) -> Table:
+    rows = [[report._radius(), report._accuracies()[1]] for report in reports]
+    return Table(["Allowed change", "Robust (95% interval)"], [["none", reports[0]._accuracies()[0]], *rows])
+
+
+def _example(report: Report, position: int, changes: dict[int, list[str]]) -> Example:
     point = report.gallery[position]
-    true, given = (report.class_names[c] for c in (report.labels[point], report.gallery_predictions[position]))
-    image = _image(plots.example(report.gallery_inputs[position], report.x_adv[point]), "An adversarial example")
-    caption = tag("figcaption", f"Point {point}: {true} \N{RIGHTWARDS ARROW} {given}, by {report.broken_by[point]}")
-    return f"<figure>{image}{caption}</figure>"
+    clean, adversarial = report.gallery_inputs[position], report.gallery_examples[position]
+    classes = report.predicted[point], report.gallery_predictions[position]
+    before, after = (
+        report.class_names[label] + ("" if np.isnan(confidence) else f" ({confidence:.0%})")
+        for label, confidence in zip(classes, report.gallery_confidences[position], strict=True)
+    )
+    if clean.ndim > 1:
+        return Example(report.ids[point], before, after, pictures.panels(clean, adversarial), [])
+    return Example(report.ids[point], before, after, [], changes.get(point) or _largest_changes(clean, adversarial))
 
 
-def _image(figure: plots.NotebookFigure, description: str) -> str:
-    return f'<img alt="{description}" src="data:image/png;base64,{base64.b64encode(figure._repr_png_()).decode()}">'
+def _largest_changes(clean: np.ndarray, adversarial: np.ndarray) -> list[str]:
+    changed = int(np.count_nonzero(adversarial != clean))
+    largest = np.argsort(-np.abs(adversarial - clean), kind="stable")[: min(changed, _FEATURES_SHOWN)]
+    texts = [f"feature {at}: {number_text(clean[at])} {wording.ARROW} {number_text(adversarial[at])}" for at in largest]
+    return texts + [f"and {changed - len(texts)} more"] * (changed > len(texts))
+
+
+def _weak_columns(report: Report) -> Table:
+    counts = Counter(column for _, column, _, _ in report.changed_cells)
+    rows = [[report.threat["columns"][column], f"{count:,}"] for column, count in counts.most_common(_FEATURES_SHOWN)]
+    return Table(["Columns changed most often", "Rows"], rows)
+
+
+def _settings(report: Report) -> list[tuple[str, str]]:
+    shown_above = ("threshold", "uniform_eps")
+    settings = {key.replace("_", " "): value for key, value in report.settings.items() if key not in shown_above}
+    return [
+        (name, ", ".join(map(str, value)) if isinstance(value, list) else str(value))
+        for name, value in (settings | report.versions).items()
+        if value not in (None, [])
+    ]

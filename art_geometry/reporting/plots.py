@@ -9,13 +9,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import NullLocator, PercentFormatter
 
-from art_geometry.geometry.images import ImageAxes
-from art_geometry.reporting.tables import norm_name, printable
+from art_geometry.reporting.tables import norm_name, printable, radius_text
 
 if TYPE_CHECKING:
     from art_geometry.reporting.report import Report
+
+_NAME_WIDTH = 32
+_MOST_TICKS = 8
+_LINEAR_SPAN = 10  # the ratio of the largest radius to the smallest, beyond which the axis is logarithmic
 
 
 class NotebookFigure(Figure):
@@ -26,31 +29,50 @@ class NotebookFigure(Figure):
 
     def _repr_png_(self) -> bytes:
         buffer = io.BytesIO()
-        self.savefig(buffer, format="png", dpi=110)
+        self.savefig(buffer, format="png", dpi=150)
         return buffer.getvalue()
 
 
-def curves(series: list[list[Report]], axes: Axes | None = None) -> Any:
+def curves(series: list[list[Report]], axes: Axes | None = None, *, for_page: bool = False) -> Any:
     norms = {report.norm for reports in series for report in reports}
     if len(norms) > 1:
         raise ValueError("Curves in different norms cannot share an axis; plot each norm apart.")
-    axes = axes or NotebookFigure(6.4, 3.8).subplots()
+    axes = axes or (NotebookFigure(4.6, 3) if for_page else NotebookFigure(6.4, 3.8)).subplots()
     lines = []
     for reports in series:
         points = [(r.eps, r.robust_accuracy, *r.robust_interval) for r in reports]
         if points[0][0] > 0:
             points.insert(0, (0.0, reports[0].clean_accuracy, *reports[0].clean_interval))
         eps, accuracy, low, high = np.array(points).T
-        lines += axes.plot(eps, accuracy, marker="o", markersize=4, clip_on=False)
+        lines += axes.plot(
+            eps, accuracy, marker="o" if len(eps) <= 2 * _MOST_TICKS else "", markersize=4, clip_on=False
+        )
         axes.fill_between(eps, low, high, color=lines[-1].get_color(), alpha=0.15, linewidth=0)
-    axes.set(xlabel=f"{norm_name(norms.pop())} eps", ylabel="Robust accuracy", ylim=(0, 1), xlim=(0, None))
+    unit = "times the budget" if "multiple" in series[0][0].threat else "eps"
+    _mark_radii(axes, sorted({report.eps for reports in series for report in reports} - {0}))
+    axes.set(xlabel=f"Allowed change ({norm_name(norms.pop())}, {unit})", ylabel="Robust accuracy", ylim=(0, 1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.legend(lines, [literal(reports[0].name) for reports in series], frameon=False)
+    if not for_page:
+        axes.legend(lines, [literal(reports[0].name) for reports in series], frameon=False)
     return tidy(axes)
 
 
+def _mark_radii(axes: Axes, radii: list[float]) -> None:
+    """Ticks at the radii as they were typed, on an axis that leaves the small ones room."""
+    if radii and radii[-1] > _LINEAR_SPAN * radii[0]:
+        axes.set_xscale("symlog", linthresh=radii[0], linscale=0.4)
+        axes.xaxis.set_minor_locator(NullLocator())
+    axes.set_xlim(0, None)
+    position, ticks = axes.xaxis.get_transform().transform, [0.0]
+    for radius in radii:
+        last, here, end = position(np.array([ticks[-1], radius, radii[-1]]))
+        if here - last >= end / _MOST_TICKS:
+            ticks.append(radius)
+    axes.set_xticks(ticks, [radius_text(tick) for tick in ticks])
+
+
 def bars(reports: list[Report], axes: Axes | None = None) -> Any:
-    axes = axes or NotebookFigure(6.4, 1.2 + 0.6 * len(reports)).subplots()
+    axes = axes or NotebookFigure(6.4, 1.2 + 0.7 * len(reports)).subplots()
     positions = np.arange(len(reports))
     for offset, kind in ((-0.2, "clean"), (0.2, "robust")):
         values = np.array([getattr(report, f"{kind}_accuracy") for report in reports])
@@ -63,30 +85,9 @@ def bars(reports: list[Report], axes: Axes | None = None) -> Any:
     return tidy(axes)
 
 
-def example(clean: np.ndarray, adversarial: np.ndarray) -> NotebookFigure:
-    """An image beside its example and their magnified difference; for other inputs, the change of each feature."""
-    figure, change = NotebookFigure(2.7, 1.0), adversarial - clean
-    if clean.ndim == 1:
-        axes = figure.subplots()
-        axes.stairs(change, np.arange(len(change) + 1) - 0.5, fill=True)
-        axes.tick_params(labelsize=6)
-        tidy(axes)
-        return figure
-    low, high = min(clean.min(), adversarial.min()), max(clean.max(), adversarial.max())
-    panels = [(values - low) / (high - low or 1) for values in (clean, adversarial)]
-    for axes, panel in zip(
-        figure.subplots(1, 3), [*panels, 0.5 + change / (2 * np.abs(change).max() or 1)], strict=True
-    ):
-        shape = ImageAxes(panel.shape)
-        image = panel if shape.channels_last else panel.reshape(shape.channels, *shape.sides).transpose(1, 2, 0)
-        axes.imshow(image.clip(0, 1) if shape.channels == 3 else image.mean(2), "gray", vmin=0, vmax=1)
-        axes.set_axis_off()
-    return figure
-
-
 def literal(text: str) -> str:
     """matplotlib reads text between dollar signs as a formula."""
-    return textwrap.shorten(printable(text), 60, placeholder="...").replace("$", r"\$")
+    return textwrap.fill(printable(text), _NAME_WIDTH, max_lines=4, placeholder="...").replace("$", r"\$")
 
 
 def tidy(axes: Axes) -> Any:

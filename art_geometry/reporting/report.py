@@ -6,16 +6,32 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from enum import Enum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from art_geometry.reporting import storage
+from art_geometry.reporting import exports, storage, wording
 from art_geometry.reporting.caveats import Caveat
-from art_geometry.reporting.tables import Table, interval, norm_name, printable, tag, with_interval
+from art_geometry.reporting.gates import GateResult
+from art_geometry.reporting.tables import (
+    Table,
+    interval,
+    norm_name,
+    number_text,
+    printable,
+    radius_text,
+    tag,
+    with_interval,
+)
 from art_geometry.runtime.files import PathLike
 
-_CLASSES_SHOWN = 10
+if TYPE_CHECKING:
+    import pandas as pd
+
+POINT_FIELDS = ("ids", "labels", "predicted", "outcome", "broken_by")
+GALLERY_FIELDS = ("gallery", "gallery_inputs", "gallery_examples", "gallery_predictions", "gallery_confidences")
+_CLASSES_SHOWN = _CHANGES_SHOWN = 10
+_SKEWED_RATIO = 2  # of the largest class to the smallest
 
 
 class Outcome(Enum):
@@ -31,16 +47,19 @@ class Report:
 
     Attributes:
         protocol: The attacks that stand behind the figure.
-        eps: The radius, or the largest one if it varies.
+        eps: The radius, or the largest one if it varies. On a curve over a budget, the multiple of that budget.
         eps_share: eps over the input's range.
-        labels: Each point's true class.
+        ids: Each point's file name, its label in a DataFrame's index, or its position.
+        labels: Each point's true class, or with `own_labels`, the model's decision.
         predicted: Its clean prediction, or -1 if the output was not finite.
         outcome: "robust", "broken", "misclassified" or "inconclusive", for each point.
         broken_by: The attack that broke each point, or "".
-        x_adv: The checked example of each broken point, and the input itself for the others.
+        x_adv: The checked example of each broken point, and the input itself for the others. None if not kept.
         attacks: For each attack in order: `attacked`, `broken`, `forward_passes`, `gradient_passes` and `seconds`.
         audit: For the fast protocol: points `audited` and `broken`, and why it `escalated`, if it did.
         warnings: Reasons to doubt the figure, each with the next step.
+        threat: The whole threat model: `radius`, `box`, `grid`, `flip_from`, and a table's `columns` and constraints.
+        provenance: The `date`, the `data`, the `preprocessing`, and hashes of the weights and the inputs.
     """
 
     name: str
@@ -49,20 +68,32 @@ class Report:
     eps: float
     eps_share: float | None
     class_names: list[str]
+    ids: np.ndarray
     labels: np.ndarray
     predicted: np.ndarray
     outcome: np.ndarray
     broken_by: np.ndarray
-    x_adv: np.ndarray
+    x_adv: np.ndarray | None
+    changed_cells: list[list[Any]]
     gallery: np.ndarray
     gallery_inputs: np.ndarray
+    gallery_examples: np.ndarray
     gallery_predictions: np.ndarray
+    gallery_confidences: np.ndarray
     attacks: dict[str, dict[str, Any]]
     audit: dict[str, Any] | None
     warnings: list[Caveat]
     seconds: float
     settings: dict[str, Any]
     versions: dict[str, str]
+    threat: dict[str, Any]
+    provenance: dict[str, str]
+    progress: list[list[float]]
+
+    @property
+    def own_labels(self) -> bool:
+        """Whether the data had no labels, so that "robust" means that the model's own decision held."""
+        return bool(self.threat.get("own_labels"))
 
     @property
     def correct(self) -> np.ndarray:
@@ -85,6 +116,16 @@ class Report:
         return float(self.robust.mean())
 
     @property
+    def balanced_clean_accuracy(self) -> float:
+        """The mean of the classes' clean accuracies, over the classes in the data."""
+        return float(np.mean([counts["correct"] / counts["points"] for counts in self.per_class.values()]))
+
+    @property
+    def balanced_robust_accuracy(self) -> float:
+        """The mean of the classes' robust accuracies."""
+        return float(np.mean([counts["robust"] / counts["points"] for counts in self.per_class.values()]))
+
+    @property
     def clean_interval(self) -> tuple[float, float]:
         """The 95% interval of `clean_accuracy`."""
         return interval(int(self.correct.sum()), len(self.labels))
@@ -101,6 +142,23 @@ class Report:
         order = sorted(np.flatnonzero(total).tolist(), key=lambda label: robust[label] / total[label])
         return {c: {"points": int(total[c]), "correct": int(correct[c]), "robust": int(robust[c])} for c in order}
 
+    @property
+    def changes(self) -> pd.DataFrame:
+        """For a table, each broken row's smallest change found: `id`, `column`, `before`, `after` and `change`."""
+        return exports.changes(self)
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row for each point, with its outcome. For the summary figures, use `compare([report]).to_frame()`."""
+        return exports.points(self)
+
+    def save_csv(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write `to_frame`. Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+        exports.save_csv(self.to_frame(), path, overwrite)
+
+    def to_latex(self) -> str:
+        """The summary figures as a `tabular`, which needs no package."""
+        return exports.latex([self])
+
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write the whole report as versioned JSON."""
         storage.write_text(path, storage.dumps("report", self._content()), overwrite)
@@ -110,11 +168,11 @@ class Report:
         """Read what `save` wrote."""
         return storage.load(path, "report", cls._from_content)
 
-    def save_html(self, path: PathLike, *, overwrite: bool = False) -> None:
-        """Write one self-contained page with the tables, the warnings, a chart and a grid of examples."""
+    def save_html(self, path: PathLike, *, gate: GateResult | None = None, overwrite: bool = False) -> None:
+        """Write one self-contained page with the verdict, the result of a `gate`, the warnings and examples."""
         from art_geometry.reporting.page import page
 
-        storage.write_text(path, page([self], self._repr_html_()), overwrite)
+        storage.write_text(path, page([self], self.warnings, gate), overwrite)
 
     def _content(self) -> dict[str, Any]:
         summary = {"clean_accuracy": self.clean_accuracy, "robust_accuracy": self.robust_accuracy}
@@ -129,27 +187,43 @@ class Report:
         values |= {
             key: np.array(values[key], np.int64) for key in ("labels", "predicted", "gallery", "gallery_predictions")
         }
-        values |= {key: np.array(values[key], str) for key in ("outcome", "broken_by")}
+        values |= {key: np.array(values[key], str) for key in ("ids", "outcome", "broken_by")}
         if unknown := set(content["outcome"]) - {outcome.value for outcome in Outcome}:
             raise ValueError(f"{unknown.pop()!r} is not an outcome")
-        per_point = {len(values[key]) for key in ("labels", "predicted", "outcome", "broken_by", "x_adv")}
-        shown = {len(values[key]) for key in ("gallery", "gallery_inputs", "gallery_predictions")}
+        per_point = {len(values[key]) for key in (*POINT_FIELDS, "x_adv") if values[key] is not None}
+        shown = {len(values[key]) for key in GALLERY_FIELDS}
         if len(per_point) > 1 or len(shown) > 1:
             raise ValueError("its arrays differ in length")
         values["warnings"] = [Caveat.from_file(text) for text in values["warnings"]]
         return cls(**values)
 
+    def _radius(self) -> str:
+        if "multiple" in self.threat:
+            return f"{self.eps:g} \N{MULTIPLICATION SIGN} budget"
+        if self.settings["uniform_eps"]:
+            return radius_text(self.eps)
+        return "by column" if "columns" in self.threat else f"up to {radius_text(self.eps)}"
+
     def _threat(self) -> str:
-        return f"{norm_name(self.norm)} {'' if self.settings['uniform_eps'] else 'up to '}{self.eps:.4g}"
+        return f"{norm_name(self.norm)} {self._radius()}"
+
+    def _is_skewed(self) -> bool:
+        sizes = [counts["points"] for counts in self.per_class.values()]
+        return max(sizes) >= _SKEWED_RATIO * min(sizes)
 
     def _accuracies(self) -> list[str]:
         return [with_interval(int(flags.sum()), len(flags)) for flags in (self.correct, self.robust)]
 
     def _facts(self) -> list[str]:
-        share = "" if self.eps_share is None else f" ({self.eps_share:.1%} of the input range)"
+        share = (
+            ""
+            if self.eps_share is None or "columns" in self.threat
+            else f" ({number_text(100 * self.eps_share, digits=2)}% of the input range)"
+        )
         facts = [
             f"{len(self.labels)} points, {self._threat()}{share}, {self.seconds:.1f} s",
             f"Protocol: {self.protocol}",
+            *wording.scope(self),
         ]
         if self.settings.get("speedups"):
             facts.append(f"Speed-ups: {', '.join(self.settings['speedups'])}")
@@ -160,6 +234,25 @@ class Report:
         return facts
 
     def _tables(self) -> list[Table]:
+        tables = [self._accuracy_table(), self._attack_table(), self._class_table(), self._change_table()]
+        return [table for table in tables if table.rows]
+
+    def _accuracy_table(self) -> Table:
+        clean, robust = self._accuracies()
+        rows = [
+            ["Clean", clean, f"{self.balanced_clean_accuracy:.1%}"],
+            ["Not flipped" if self.own_labels else "Robust", robust, f"{self.balanced_robust_accuracy:.1%}"],
+        ]
+        header = ["", "Share (95% interval)" if self.own_labels else "Accuracy (95% interval)", "Balanced"]
+        width = 3 if self._is_skewed() else 2
+        return Table(header[:width], [row[:width] for row in rows[self.own_labels :]])
+
+    def _change_table(self) -> Table:
+        changes = wording.changes_by_point(self)
+        rows = [[self.ids[point], "; ".join(texts)] for point, texts in list(changes.items())[:_CHANGES_SHOWN]]
+        return Table(["Row", f"Smallest change found ({len(rows)} of {len(changes)} rows)"], rows)
+
+    def _attack_table(self) -> Table:
         left, attacks = int(self.correct.sum()), []
         for name, counts in self.attacks.items():
             left -= counts["broken"]
@@ -167,29 +260,22 @@ class Report:
             attacks.append(
                 [name, *passes[:2], f"{left / len(self.labels):.1%}", *passes[2:], f"{counts['seconds']:.1f}"]
             )
+        return Table(["Attack", "Attacked", "Broken", "Left", "Gradients", "Forward passes", "Seconds"], attacks)
+
+    def _class_table(self) -> Table:
         per_class = self.per_class
-        classes = [
-            [
-                self.class_names[label],
-                str(n["points"]),
-                *(with_interval(n[k], n["points"]) for k in ("correct", "robust")),
-            ]
+        columns = {"robust": "Not flipped"} if self.own_labels else {"correct": "Clean", "robust": "Robust"}
+        rows = [
+            [self.class_names[label], str(n["points"]), *(with_interval(n[key], n["points"]) for key in columns)]
             for label, n in list(per_class.items())[:_CLASSES_SHOWN]
         ]
         title = (
-            "Class, worst first"
-            if len(classes) == len(per_class)
-            else f"Worst {len(classes)} of {len(per_class)} classes"
+            "Class, worst first" if len(rows) == len(per_class) else f"Worst {len(rows)} of {len(per_class)} classes"
         )
-        tables = [
-            Table(["", "Accuracy (95% interval)"], list(zip(("Clean", "Robust"), self._accuracies(), strict=True))),
-            Table(["Attack", "Attacked", "Broken", "Left", "Gradients", "Forward passes", "Seconds"], attacks),
-            Table([title, "Points", "Clean", "Robust"], classes),
-        ]
-        return [table for table in tables if table.rows]
+        return Table([title, "Points", *columns.values()], rows)
 
     def __repr__(self) -> str:
-        heading = "\n".join([printable(self.name), *self._facts()])
+        heading = "\n".join(map(printable, [self.name, *self._facts()]))
         return "\n\n".join([heading, *(table.text() for table in self._tables()), *warning_paragraphs(self.warnings)])
 
     def _repr_html_(self) -> str:

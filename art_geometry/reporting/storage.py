@@ -13,11 +13,12 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from art_geometry.reporting.migration import upgraded
 from art_geometry.runtime import ranks
 from art_geometry.runtime.chunks import require_memory
 from art_geometry.runtime.files import PathLike, atomic_writer
 
-VERSION = 1
+VERSIONS = {"report": 2, "curve": 2, "result": 1}
 Loaded = TypeVar("Loaded")
 
 
@@ -29,7 +30,7 @@ def write_text(path: PathLike, text: str, overwrite: bool) -> None:
 
 def dumps(kind: str, content: dict[str, Any]) -> str:
     return json.dumps(
-        {"format": f"art_geometry.{kind}", "version": VERSION, **content}, default=_encode, allow_nan=False
+        {"format": f"art_geometry.{kind}", "version": VERSIONS[kind], **content}, default=_encode, allow_nan=False
     )
 
 
@@ -41,13 +42,13 @@ def load(path: PathLike, kind: str, build: Callable[[dict[str, Any]], Loaded]) -
     found = content.get("format") if isinstance(content, dict) else None
     if found != f"art_geometry.{kind}":
         raise ValueError(f"{path} is not an art_geometry {kind}; its format is {found!r}.")
-    if content.get("version") != VERSION:
+    if content.get("version") not in range(1, VERSIONS[kind] + 1):
         raise ValueError(f"{path} has format version {content.get('version')}: upgrade art_geometry to read it.")
     try:
-        return build(content)
+        return build(upgraded(kind, content))
     except KeyError as error:
         raise ValueError(f"{path} is damaged: it lacks {error}.") from None
-    except (ValueError, TypeError, AttributeError) as error:
+    except (ValueError, TypeError, AttributeError, IndexError) as error:
         raise ValueError(f"{path} is damaged: {error}.") from None
 
 

@@ -1,0 +1,110 @@
+"""A report's threat model, verdict and changes in words, for a reader who knows none of the attacks."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from art_geometry.reporting.tables import Table, norm_name, number_text, radius_text
+
+if TYPE_CHECKING:
+    from art_geometry.reporting.report import Report
+
+ARROW = "\N{RIGHTWARDS ARROW}"
+_RULES = {"increasing": "can only rise", "decreasing": "can only fall", "integer": "whole numbers"}
+
+
+def noun(report: Report) -> str:
+    """What one point is."""
+    if "columns" in report.threat:
+        return "row"
+    return "image" if report.gallery_inputs.ndim == 4 else "input"
+
+
+def verdict(report: Report) -> str:
+    robust, total, point = int(report.robust.sum()), len(report.labels), noun(report)
+    share = f"{robust:,} of {total:,} {point}{'s' * (total != 1)} ({report.robust_accuracy:.1%})"
+    if report.own_labels:
+        opening = f"The model's own decision is robust on {share}, meaning that no attack we ran flipped it"
+    else:
+        opening = f"The model is robust on {share}, meaning that it gets them right and no attack we ran fooled it"
+    return f"{opening} by changing {allowed_change(report)}."
+
+
+def allowed_change(report: Report) -> str:
+    part = {"row": "column", "image": "pixel"}.get(noun(report), "feature")
+    if not report.settings["uniform_eps"] or "multiple" in report.threat:
+        times = f"{number_text(report.eps)} times " if "multiple" in report.threat else ""
+        shared = "" if report.norm == np.inf else f", all together within an {norm_name(report.norm)} length of 1"
+        return f"each {part} by up to {times}its own budget{shared}"
+    if report.norm == np.inf:
+        return f"each {part} by up to {radius_text(report.eps)}"
+    return f"the {part}s by a total ({norm_name(report.norm)}) length of up to {radius_text(report.eps)}"
+
+
+def scope(report: Report) -> list[str]:
+    """What the figures leave out."""
+    notes = []
+    if report.own_labels:
+        notes.append("The data has no labels: this shows whether decisions can be flipped, not whether they are right.")
+    if classes := report.threat.get("flip_from"):
+        names = " or ".join(report.class_names[label] for label in classes)
+        notes.append(f"Only {noun(report)}s of the class {names} were tested, for a flip to any other.")
+    return notes
+
+
+def threat_facts(report: Report) -> list[tuple[str, str]]:
+    threat, facts = report.threat, [("Norm and radius", report._threat())]
+    if "columns" not in threat:
+        if "box" in threat:
+            facts.append(
+                ("Input range", "no bounds" if threat["box"] is None else _span(np.concatenate(threat["box"], None)))
+            )
+        if "radius" in threat and not report.settings["uniform_eps"]:
+            fixed = float(np.mean(threat["radius"] == 0))
+            facts.append(("Budgets", f"{_span(threat['radius'])}; {fixed:.1%} of the features cannot change"))
+    if threat.get("grid"):
+        facts.append(("Grid", f"values move in steps of {radius_text(threat['grid'])}"))
+    if report.settings.get("threshold") is not None:
+        facts.append(("Decision threshold", f"{report.settings['threshold']:.6g} for {report.class_names[1]}"))
+    return facts
+
+
+def column_table(report: Report) -> Table | None:
+    threat = report.threat
+    if "columns" not in threat:
+        return None
+    width, categories = len(threat["columns"]), {at for group in threat.get("one_hot", []) for at in group}
+    low, high = (np.broadcast_to(bound, width) for bound in threat["box"] or (-np.inf, np.inf))
+    radii, rows = threat["radius"] * np.ones(width, np.float32), []
+    for at, name in enumerate(threat["columns"]):
+        radius, bounds = radii[:, at], {"at least": low[at], "at most": high[at]}
+        rules = [text for rule, text in _RULES.items() if at in threat.get(rule, [])]
+        rules += ["one of a category"] * (at in categories)
+        rules += [f"{words} {number_text(bound)}" for words, bound in bounds.items() if np.isfinite(bound)]
+        whole = at in categories or at in threat.get("integer", [])
+        fixed = radius.max() < 1 if whole else radius.max() == 0
+        rows.append([name, "cannot change" if fixed else _span(radius), ", ".join(rules)])
+    return Table(["Column", "Budget", "Rules"], rows)
+
+
+def changes_by_point(report: Report) -> dict[int, list[str]]:
+    """Each changed cell as "income 52,000 → 53,150 (+1,150)", and each switch of category as one entry."""
+    names = report.threat.get("columns", [])
+    group_of = {at: group[0] for group in report.threat.get("one_hot", []) for at in group}
+    texts: dict[int, list[str]] = defaultdict(list)
+    left = {(row, group_of[at]): at for row, at, before, _ in report.changed_cells if at in group_of and before}
+    for row, at, before, after in report.changed_cells:
+        if at not in group_of:
+            change = f"{'+' * (after > before)}{number_text(after - before, digits=4)}"
+            texts[row].append(f"{names[at]} {number_text(before)} {ARROW} {number_text(after)} ({change})")
+        elif after:
+            texts[row].append(f"{names[left[row, group_of[at]]]} {ARROW} {names[at]}")
+    return dict(texts)
+
+
+def _span(values: np.ndarray) -> str:
+    low, high = number_text(values.min()), number_text(values.max())
+    return low if low == high else f"{low} to {high}"
