@@ -158,6 +158,7 @@ HABITS = {
     "shared convolution": lambda block, h, bright: block.conv(plain(block, h)),
     "shared norm": lambda block, h, bright: block.norm(plain(block, h)),
     "weight read elsewhere": lambda block, h, bright: plain(block, h) * block.conv.weight.norm(),
+    "pooling": lambda block, h, bright: F.max_pool2d(F.relu(block.conv(h), inplace=True), 3, 1, 1).mul_(2),
     "attention": attention,
     "attention module": attention_module,
     "checkpointing": lambda block, h, bright: checkpoint(plain, block, h, use_reentrant=False),

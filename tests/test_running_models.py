@@ -1,9 +1,11 @@
 """Models as people write them. Each is attacked and trained as the function it is, or refused with the cause."""
 
 import copy
+import itertools
 import json
 import sys
 import threading
+import time
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -266,23 +268,25 @@ def test_quantization_observers_keep_their_buffers(call):
     assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
-def test_two_threads_leave_a_training_model_untouched():
-    model = with_batchnorm().train()
-    before, start = copy.deepcopy(model.state_dict()), threading.Barrier(2)
-    expected = attack(classifier_of(model))
+@pytest.mark.parametrize("own_wrappers", [False, True])
+def test_two_threads_take_turns_on_a_training_model(own_wrappers):
+    threads, start = [], threading.Barrier(2)
+
+    def dawdle(x):
+        threads.append(threading.get_ident())
+        time.sleep(0.002)
+        return x
 
     def work(classifier):
         start.wait()
-        return [attack(classifier) for _ in range(4)], evaluate(classifier, eps=1.0).robust_accuracy
+        return evaluate(classifier, eps=1.0).x_adv
 
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-5)
-    try:
-        with ThreadPoolExecutor(2) as pool:  # each thread has its own wrapper around the one model
-            results = list(pool.map(work, [classifier_of(model), classifier_of(model)]))
-    finally:
-        sys.setswitchinterval(interval)
-    assert all((x_adv == expected).all() and not accuracy for found, accuracy in results for x_adv in found)
+    model = nn.Sequential(Apply(dawdle), with_batchnorm()).train()
+    before, first = copy.deepcopy(model.state_dict()), classifier_of(model)
+    with ThreadPoolExecutor(2) as pool:
+        found = list(pool.map(work, [first, classifier_of(model) if own_wrappers else first]))
+    assert len(list(itertools.groupby(threads))) == 2
+    assert all((x_adv == evaluate(first, eps=1.0).x_adv).all() for x_adv in found)
     assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert all(module.training for module in model.modules()) and all(p.requires_grad for p in model.parameters())
 

@@ -9,27 +9,23 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from functools import partial
 from types import FunctionType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
 
-_locks: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
+_borrowers: dict[nn.Module, int] = {}
+_returned = threading.Condition()
 
 
 @contextmanager
 def borrowed(model: nn.Module) -> Iterator[None]:
-    """The setting for a public call, whatever the caller's `no_grad`, `inference_mode` or autocast.
-
-    Calls on one model from several threads take turns, since each changes its flags.
-    """
-    # A compiled model has no second derivative, and would compile again for each new batch size.
-    eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+    """The setting for a public call, whatever the caller's `no_grad`, `inference_mode` or autocast."""
     with (
-        _locks.setdefault(model, threading.RLock()),
-        eager,
+        _in_turn(model),
+        # A compiled model has no second derivative, and would compile again for each new batch size.
+        torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext(),
         torch.inference_mode(False),
         torch.enable_grad(),
         without_autocast("cpu"),
@@ -37,6 +33,23 @@ def borrowed(model: nn.Module) -> Iterator[None]:
         without_replicas(model),
     ):
         yield
+
+
+@contextmanager
+def _in_turn(model: nn.Module) -> Iterator[None]:
+    """Threads whose models share a layer take turns, since each call changes its flags."""
+    thread, modules = threading.get_ident(), set(model.modules())
+    with _returned:
+        _returned.wait_for(lambda: all(_borrowers.get(module, thread) == thread for module in modules))
+        taken = modules - _borrowers.keys()
+        _borrowers.update(dict.fromkeys(taken, thread))
+    try:
+        yield
+    finally:
+        with _returned:
+            for module in taken:
+                del _borrowers[module]
+            _returned.notify_all()
 
 
 def without_autocast(device_type: str) -> AbstractContextManager[Any]:
