@@ -94,7 +94,6 @@ def test_attacks_agree_with_the_cpu(name):
     assert_agrees(lambda c: ATTACKS[name](c, eps=eps, mask=mask, verbose=False).generate(X, Y), trained)
 
 
-@pytest.mark.xfail(strict=True, reason="folding gives way under a dispatch mode")
 def test_a_gpus_speedups_agree_with_the_cpu(monkeypatch):
     monkeypatch.setattr(speedups, "_pays", lambda trial, workload: True)
 

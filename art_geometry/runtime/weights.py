@@ -88,7 +88,7 @@ class WeightForms:
             output = proceed(input, weight, bias, *args, **kwargs)
         if prepared.folded is None:
             return output
-        stand_in = _Folded()
+        stand_in = torch.empty(0).as_subclass(_Folded)
         stand_in.normalized, self._awaited = output, (stand_in, prepared.folded)
         return stand_in
 
