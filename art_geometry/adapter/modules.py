@@ -6,11 +6,14 @@ from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from art.estimators.classification import PyTorchClassifier
 from torch import nn
 
+from art_geometry.adapter.arrays import as_numeric
 from art_geometry.adapter.forward import art_skips_forward, main_output
+from art_geometry.adapter.schema import Schema, is_named
 from art_geometry.runtime.modes import borrowed, frozen, kept_buffers
 from art_geometry.runtime.randomness import seeded
 
@@ -49,3 +52,14 @@ def as_classifier(
             preprocessing=(np.squeeze(mean), np.squeeze(std)),
             device_type="gpu" if weight.is_cuda else "cpu",
         )
+
+
+def bounds(clip_values: Any, schema: Schema) -> tuple[np.ndarray, np.ndarray]:
+    """From a pair (low, high), or from such pairs by column name. None is no bound."""
+    pairs = list(dict(clip_values).values()) if is_named(clip_values) else [clip_values]
+    if not all(pd.api.types.is_list_like(pair) and len(pair) == 2 for pair in pairs):
+        raise ValueError(f"clip_values must be a pair (low, high), or a dict of pairs by column; got {clip_values!r}.")
+    if is_named(clip_values):
+        clip_values = zip(*schema.by_position(clip_values, "clip_values", missing=(None, None)), strict=True)
+    low, high = (as_numeric(schema.by_position(bound, "clip_values", np.nan), "clip_values") for bound in clip_values)
+    return np.where(np.isnan(low), -np.inf, low), np.where(np.isnan(high), np.inf, high)

@@ -1,4 +1,4 @@
-"""The `art-geometry` command. It exits with 0, with 1 when `--fail-under` is not met, or with 2 on an error."""
+"""The `art-geometry` command. It exits with 0, with 1 when a gate fails, or with 2 on an error."""
 
 from __future__ import annotations
 

@@ -15,7 +15,7 @@ def parser() -> argparse.ArgumentParser:
     root = argparse.ArgumentParser(
         prog="art-geometry",
         description="Harden PyTorch classifiers, and measure their adversarial robustness.",
-        epilog="Results go to stdout and progress to stderr. Exit codes: 0 done, 1 below --fail-under, 2 error.",
+        epilog="Results go to stdout and progress to stderr. Exit codes: 0 done, 1 gate failed, 2 error.",
     )
     root.add_argument("--version", action="version", version=__version__)
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -49,18 +49,34 @@ def _demo(command: argparse.ArgumentParser) -> None:
 
 def _evaluate(command: argparse.ArgumentParser) -> None:
     flags.model_and_data(command)
-    add = command.add_argument
-    add(
-        "--eps",
-        required=True,
-        nargs="+",
-        type=number,
-        help="radius in the model's units, like 8/255; several give a curve",
-    )
-    add("--protocol", default="standard", help="standard AutoAttack (default), or fast")
-    add("--fail-under", type=share, metavar="ACCURACY", help="exit with 1 if robust accuracy is below this, like 40%%")
+    add = command.add_argument_group("the attacker").add_argument
+    add("--eps", nargs="+", type=number, help="radius in the model's units, like 8/255; several give a curve")
+    add("--threat", metavar="FILE", help="JSON with a table's eps, mask, clip_values and constraints, by column")
+    add("--multiples", nargs="+", type=number, metavar="N", help="a curve over these multiples of that file's eps")
+    add("--grid", type=number, metavar="STEP", help="keep examples on a grid: 1/255 for 8-bit images")
+    add("--flip-from", nargs="+", metavar="CLASS", help="test only the points of these classes")
+
+    add = command.add_argument_group(
+        "gate", "A check that fails, or a warning in the report, exits with 1."
+    ).add_argument
+    add("--fail-under", type=share, metavar="ACCURACY", help="the least robust accuracy, like 40%%")
+    add("--fail-under-clean", type=share, metavar="ACCURACY", help="the least clean accuracy")
+    add("--fail-under-worst-class", type=share, metavar="ACCURACY", help="the least robust accuracy of any class")
+    add("--baseline", metavar="FILE", help="an earlier --report, below which accuracy must not fall")
+    add("--max-drop", type=share, metavar="ACCURACY", help="the fall that is allowed (default 0)")
+    add("--accept", nargs="+", metavar="TITLE", help="warnings that do not fail the gate, like 'Randomized model'")
+
+    add = command.add_argument_group("output").add_argument
+    add("--name", help="the model's name in the report")
     add("--report", metavar="FILE", help="save the full report as JSON")
+    add("--keep-examples", action=argparse.BooleanOptionalAction, help="in that file (default: unless resized)")
     add("--html", metavar="FILE", help="save the report as one web page")
+    add("--csv", metavar="FILE", help="save a row for each point, or of a curve, for each radius")
+    add("--latex", metavar="FILE", help="save the figures as a LaTeX table")
+
+    add = command.add_argument
+    add("--protocol", help="thorough (default), standard for AutoAttack alone, or fast")
+    add("--threshold", type=number, metavar="P", help="the probability above which a binary model predicts class 1")
     add("--batch-size", type=count, default=250, help="points attacked together (default 250)")
     flags.long_run(command)
 

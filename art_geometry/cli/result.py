@@ -2,8 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from art_geometry.reporting.report import Report
+
+_SUMMARY = (
+    *("name", "protocol", "eps", "clean_accuracy", "clean_interval", "robust_accuracy", "robust_interval"),
+    *("balanced_clean_accuracy", "balanced_robust_accuracy", "own_labels", "per_class", "attacks", "audit"),
+    *("warnings", "seconds", "settings", "provenance", "versions"),
+)
 
 
 class Result(NamedTuple):
@@ -13,3 +23,9 @@ class Result(NamedTuple):
     content: Any
     failure: str = ""
     save: Callable[[], None] = lambda: None
+
+
+def summary(report: Report) -> dict[str, Any]:
+    """What --json prints of a report."""
+    extra = {"norm": "inf" if report.norm == math.inf else report.norm, "points": len(report.labels)}
+    return {name: getattr(report, name) for name in _SUMMARY} | extra

@@ -9,8 +9,9 @@ from fractions import Fraction
 
 def number(text: str) -> float:
     try:
-        return float(Fraction(text))
-    except (ValueError, ZeroDivisionError):
+        numerator, slash, denominator = text.partition("/")
+        return float(Fraction(numerator) / Fraction(denominator if slash else 1))
+    except (ValueError, ZeroDivisionError, OverflowError):
         raise argparse.ArgumentTypeError(f"{text!r} is not a number such as 0.03 or 8/255") from None
 
 

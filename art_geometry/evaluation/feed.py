@@ -15,9 +15,9 @@ from torch import nn
 from art_geometry.adapter.arrays import BOX_ROUNDING, as_numeric, blocks, check_inputs, check_labels, class_indices
 from art_geometry.adapter.decisions import Decisions
 from art_geometry.adapter.labels import by_index
-from art_geometry.adapter.modules import as_classifier
+from art_geometry.adapter.modules import as_classifier, bounds
 from art_geometry.adapter.network import check_classifier, opened
-from art_geometry.adapter.schema import Schema, is_named
+from art_geometry.adapter.schema import Schema
 from art_geometry.evaluation.sources import Part, source_of
 from art_geometry.runtime import ranks
 
@@ -111,22 +111,11 @@ class Feed:
         if preprocessing is not None:
             mean, std = preprocessing
             preprocessing = schema.by_position(mean, "mean", missing=0), schema.by_position(std, "std", missing=1)
-        if is_named(clip_values):
-            bounds = schema.by_position(clip_values, "clip_values", missing=(None, None))
-            clip_values = list(zip(*bounds, strict=True))
         if clip_values is not None:
-            clip_values = _bounds(clip_values)
+            clip_values = bounds(clip_values, schema)
         elif not isinstance(given, pd.DataFrame):
             clip_values = _unit_range(x)
         return as_classifier(self._model, x, clip_values=clip_values, preprocessing=preprocessing)
-
-
-def _bounds(clip_values: Any) -> tuple[np.ndarray, np.ndarray]:
-    """None is no bound."""
-    if not pd.api.types.is_list_like(clip_values) or len(clip_values) != 2:
-        raise ValueError(f"clip_values must be a pair (low, high), or a dict of pairs by column; got {clip_values!r}.")
-    low, high = (as_numeric(bound, "clip_values") for bound in clip_values)
-    return np.where(np.isnan(low), -np.inf, low), np.where(np.isnan(high), np.inf, high)
 
 
 def _unit_range(x: np.ndarray) -> tuple[float, float]:

@@ -109,11 +109,11 @@ def _provenance(feed: Feed) -> dict[str, str]:
             steps.append(type(step).__name__)
         elif np.any(step.mean) or np.any(step.std != 1):
             mean, std = (np.array2string(np.ravel(v), precision=4, threshold=8) for v in (step.mean, step.std))
-            steps.append(f"less the mean {mean}, over the deviation {std}")
+            steps.append(f"normalization by mean {mean} and deviation {std}")
     return {
         "date": datetime.now(timezone.utc).strftime("%Y-%m-%d %H:%M UTC"),
         "data": feed.source.description,
         "inputs_hash": feed.inputs_hash.hexdigest(),
         "weights_hash": digest(dict(feed.classifier.model.state_dict())),
-        "preprocessing": "; then ".join(steps) or "none",
+        "preprocessing": "; then ".join(steps),
     }

@@ -6,12 +6,15 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from PIL import Image, ImageOps
 
 from art_geometry.adapter.arrays import as_numeric, blocks
-from art_geometry.loading.data import Split
+from art_geometry.geometry.images import ImageAxes
+from art_geometry.loading.split import Split
 
 Range = Sequence[float]
 _CHANNELS = (1, 2, 3, 4)
+_SMALLEST_IMAGE = 64  # pixels
 
 
 def as_model_inputs(
@@ -37,8 +40,11 @@ def as_model_inputs(
         x = _reshaped(x, tuple(input_shape))
     if data_range is None:
         if not is_image:
-            if x.dtype == np.uint8 and clip is None and x.max() > 127:
-                raise ValueError("Are these bytes pixels? If so pass --data-range 0 255; to keep their values, --clip.")
+            if clip is None and _may_be_pixels(x):
+                raise ValueError(
+                    f"The inputs run from {x.min():g} to {x.max():g}. Are they pixels? If so pass the values of black "
+                    "and white, like --data-range 0 255. If the model takes them as they are, pass --clip LOW HIGH."
+                )
             return x.astype(np.float32), clip
         data_range = (0, 255) if data.is_pixels else _saved_range(x, clip)
     (low, high), clip = data_range, clip or (0.0, 1.0)
@@ -48,6 +54,29 @@ def as_model_inputs(
         scaled /= (high - low) / (clip[1] - clip[0])
         scaled += clip[0]
     return scaled, clip
+
+
+def fitted(image: Image.Image, *, shape: tuple[int, ...], data_range: Range | None, clip: Range | None) -> np.ndarray:
+    """One model input of `shape`, from a photo that is resized until it covers that shape and cropped at its centre."""
+    axes = ImageAxes(shape)
+    image = ImageOps.fit(image.convert("L") if axes.channels == 1 else image, axes.sides[::-1])
+    photo = Split(np.atleast_3d(np.asarray(image))[None], None, is_pixels=True)
+    return as_model_inputs(photo, input_shape=shape, data_range=data_range, clip=clip)[0][0]
+
+
+def as_bytes(data: Split, *, layout: str | None, data_range: Range | None) -> np.ndarray:
+    """Saved images as 8-bit photos, with channels last."""
+    x, _ = as_model_inputs(data, layout=layout, data_range=data_range)
+    if x.ndim != 4 or x.shape[1] not in (1, 3):
+        raise ValueError(f"The model takes grey or RGB images, and each input has shape {x.shape[1:]}.")
+    return np.round(255 * x.clip(0, 1)).astype(np.uint8).transpose(0, 2, 3, 1)
+
+
+def _may_be_pixels(x: np.ndarray) -> bool:
+    """Flattened pixels, left at their saved scale, would make a model for [0, 1] look robust."""
+    if x.dtype == np.uint8 and x.max() > 127:
+        return True
+    return bool(x[0].size >= _SMALLEST_IMAGE and x.min() >= 0 and 1 < x.max() <= 255)
 
 
 def _channels_first(x: np.ndarray, layout: str | None) -> np.ndarray:

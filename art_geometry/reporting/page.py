@@ -27,6 +27,7 @@ _TEMPLATES = jinja2.Environment(
 _FEATURES_SHOWN = 5
 _PROVENANCE = {
     "date": "Date",
+    "model": "Model",
     "data": "Data",
     "preprocessing": "Preprocessing",
     "weights_hash": "Hash of the weights",
@@ -65,7 +66,9 @@ def page(reports: list[Report], warnings: Sequence[Caveat], gate: GateResult | N
         classes=last._class_table(),
         threat=wording.threat_facts(last),
         columns=wording.column_table(last),
-        record=[(title, last.provenance[key]) for key, title in _PROVENANCE.items() if key in last.provenance],
+        record=[
+            (title, last.provenance[key] or "none") for key, title in _PROVENANCE.items() if key in last.provenance
+        ],
         settings=_settings(last),
         attacks=last._attack_table(),
     )
