@@ -1,3 +1,4 @@
+import functools
 import json
 import subprocess
 import sys
@@ -11,11 +12,13 @@ from PIL import Image
 
 import art_geometry as ag
 from art_geometry.cli import arguments, main
+from art_geometry.loading.weights import load_weights
 from art_geometry.recipes import experiments
 from tests.support import DEVICE, digits, digits_classifier
 
 Y = np.sort(digits()[3][:60])
 PIXELS = np.round(255 * digits()[2][:60][np.argsort(digits()[3][:60], kind="stable")]).astype(np.uint8)
+LETTERS = np.array(list("jihgfedcba"))
 MODEL = """
 from torch import nn
 def build():
@@ -42,6 +45,7 @@ def run(tmp_path, monkeypatch, capsys):
 EVALUATE = "evaluate net.py:build --weights net.pt --data data.npz --eps 26/255 --protocol fast --json"
 
 
+@functools.cache
 def expected():
     return ag.evaluate(digits_classifier(), PIXELS / np.float32(255), Y, eps=26 / 255, protocol="fast", verbose=False)
 
@@ -64,9 +68,17 @@ def save_folder():
         ({"a": PIXELS.reshape(60, 64), "b": Y}, "--keys a b --input-shape 1 8 8"),
         ({"x": PIXELS * 2.0 - 255, "y": Y}, "--data-range -255 255"),
         (None, "--data images"),
+        (None, "--data images --input-shape 1 8 8"),
+        ({"x": PIXELS.reshape(60, 64).astype(np.int64), "y": Y}, "--data-range 0 255"),
+        ({"x": PIXELS, "y": LETTERS[Y]}, f"--classes {' '.join(LETTERS)}"),
+        ({}, "--data x.npy --labels y.npy"),
+        ({}, "--data pair.pt"),
     ],
 )
 def test_data_as_people_save_it_gives_the_librarys_result(run, arrays, flags):
+    np.save("x.npy", PIXELS)
+    np.save("y.npy", Y)
+    torch.save((torch.tensor(PIXELS), torch.tensor(Y)), "pair.pt")
     save_folder() if arrays is None else np.savez_compressed("data.npz", **arrays)
     code, out, _ = run(f"{EVALUATE} {flags} --report report.json")
     assert code == 0 and json.loads(out)["robust_accuracy"] == expected().robust_accuracy
@@ -79,6 +91,9 @@ def test_data_as_people_save_it_gives_the_librarys_result(run, arrays, flags):
         ({"x": PIXELS // 16, "y": Y}, "", "--data-range"),
         ({"x": PIXELS / 100 - 1, "y": Y}, "", "--data-range"),
         ({"x": PIXELS.reshape(60, 64), "y": Y}, "", "--data-range 0 255"),
+        ({"x": PIXELS.reshape(60, 64).astype(np.int64), "y": Y}, "", "--data-range 0 255"),
+        ({"x": PIXELS, "y": LETTERS[Y]}, "", "--classes"),
+        ({"x": PIXELS}, "", "--no-labels"),
         ({"x": PIXELS.reshape(60, 4, 4, 4), "y": Y}, "", "--layout"),
         ({"a": PIXELS, "b": Y}, "", "--keys"),
         ({"x": PIXELS, "y": Y + 1}, "", "outside classes"),
@@ -98,7 +113,9 @@ def test_weights_as_people_save_them_but_never_pickled_code(run):
     state = digits_classifier().model.state_dict()
     safetensors.torch.save_file(state, "net.safetensors")
     torch.save({"epoch": 3, "state_dict": {f"module.{key}": value for key, value in state.items()}}, "wrapped.pt")
-    for file in ("net.safetensors", "wrapped.pt"):
+    lightning = {f"model._orig_mod.{key}": value for key, value in state.items()} | {"loss.weight": torch.ones(10)}
+    torch.save({"state_dict": lightning, "best": np.float64(0.9)}, "lightning.ckpt")
+    for file in ("net.safetensors", "wrapped.pt", "lightning.ckpt"):
         assert json.loads(run(f"{EVALUATE} --weights {file}")[1])["robust_accuracy"] == expected().robust_accuracy
     torch.save(torch.nn.Linear(2, 2), "pickled.pt")
     assert "pickled model is never loaded" in run(f"{EVALUATE} --weights pickled.pt")[2]
@@ -111,6 +128,32 @@ def test_gate_and_outputs(run, tmp_path):
     (tmp_path / "page.html").write_text("mine")
     assert run(f"{EVALUATE} --html page.html")[0] == 2 and (tmp_path / "page.html").read_text() == "mine"
     assert run(f"{EVALUATE} --html page.html --force")[0] == 0 and "<table" in (tmp_path / "page.html").read_text()
+
+
+def test_tied_weights_load_and_two_sets_of_weights_are_refused(tmp_path):
+    def tied():
+        model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
+        model[1].weight = model[0].weight
+        return model
+
+    saved, loaded = tied(), tied()
+    safetensors.torch.save_model(saved, tmp_path / "tied.safetensors")
+    load_weights(loaded, tmp_path / "tied.safetensors")
+    torch.testing.assert_close(loaded.state_dict(), saved.state_dict())
+    torch.save(torch.nn.ModuleDict({"student": saved, "teacher": tied()}).state_dict(), tmp_path / "two.pt")
+    with pytest.raises(ValueError, match=r"both 'student\.' and 'teacher\.'"):
+        load_weights(loaded, tmp_path / "two.pt")
+
+
+def test_a_gate_fails_on_a_warning_and_on_a_fall(run):
+    assert run(f"{EVALUATE} --report before.json")[0] == 0
+    state = digits_classifier().model.state_dict()
+    torch.save(state | {"3.bias": state["3.bias"] + 1e3 * torch.eye(10)[3]}, "constant.pt")
+    code, _, err = run(f"{EVALUATE} --weights constant.pt --baseline before.json --max-drop 5% --eps 0.5/255")
+    assert code == 1 and "eps or norm differs" in err and "Constant predictor" in err
+    np.savez("data.npz", x=PIXELS[:4], y=[3, 3, 3, 0])
+    code, out, _ = run(f"{EVALUATE} --weights constant.pt --fail-under 70%")
+    assert code == 1 and [check["passed"] for check in json.loads(out)["gate"]["checks"]] == [True, False]
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import csv
 import dataclasses
 import functools
 import json
@@ -6,9 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from scipy.stats import binomtest
 
 import art_geometry as ag
+from art_geometry.reporting import plots
+from art_geometry.reporting.caveats import Caveat, Doubt
+from art_geometry.reporting.tables import Table, radius_text
 from tests.support import digits, digits_classifier, mlp, wrap
 
 X, Y = (part[:60] for part in digits()[2:])
@@ -110,3 +115,61 @@ def test_comparison_table_and_plots():
     lines = ag.compare([curve(), curve().reports[0]]).plot()
     assert lines.axes[0].lines[0].get_ydata()[1:].tolist() == curve().robust_accuracy.tolist()
     assert lines._repr_png_().startswith(b"\x89PNG") and reports.plot()._repr_png_().startswith(b"\x89PNG")
+
+
+def test_the_page_opens_with_the_verdict_and_ends_with_the_passes(tmp_path):
+    report = dataclasses.replace(curve().reports[1], eps=8 / 255, warnings=[Caveat(Doubt.NOT_CONVERGED, "go on.")])
+    report.save_html(tmp_path / "page.html", gate=ag.Gate(robust=0).check(report))
+    text, point = Page((tmp_path / "page.html").read_text()).text, report.gallery[0]
+    confidence = torch.tensor(digits_classifier().predict(X[[point]])).softmax(1).max()
+    in_order = [
+        *(f"robust on {report.robust.sum()} of 60 images", "each pixel by up to 8/255", "The gate failed", "go on."),
+        *("Balanced", f"<b>{Y[point]}</b> ({confidence:.0%})", report.provenance["weights_hash"], "Forward passes"),
+    ]
+    assert sorted(in_order, key=text.index) == in_order
+
+
+def test_radii_read_as_typed_on_an_axis_that_shows_small_ones():
+    typed = {"8/255": 8 / 255, "0.5/255": np.float32(0.5 / 255), "0.2": 0.2, "0.2857": 2 / 7, "2,500": 2500}
+    assert [radius_text(eps) for eps in typed.values()] == list(typed)
+    reports = [dataclasses.replace(curve().reports[0], eps=levels / 255) for levels in (0.25, 1, 16)]
+    labels = plots.curves([reports]).axes[0].get_xticklabels()
+    assert [label.get_text() for label in labels] == ["0", "0.25/255", "1/255", "16/255"]
+
+
+def test_gates():
+    smaller, report = curve().reports
+    worst = min(report.robust[label == Y].mean() for label in set(Y))
+    floors = {"robust": report.robust_accuracy, "clean": report.clean_accuracy, "worst_class": worst}
+    assert ag.Gate(**floors).check(report)
+    assert not any(ag.Gate(**{name: floor + 0.001}).check(report) for name, floor in floors.items())
+
+    better, fall = dataclasses.replace(report, outcome=smaller.outcome), smaller.robust_accuracy - floors["robust"]
+    assert ag.Gate(baseline=better, max_drop=fall).check(report)
+    assert not ag.Gate(baseline=better, max_drop=fall - 0.001).check(report)
+    other_data = dataclasses.replace(report, provenance={"inputs_hash": "other"})
+    assert "data differs" in str(ag.Gate(baseline=other_data).check(report))
+
+    doubted = dataclasses.replace(report, warnings=[Caveat(Doubt.RANDOMIZED, "")])
+    assert not ag.Gate().check(doubted) and ag.Gate(accept=["Randomized model"]).check(doubted)
+    with pytest.raises(ValueError, match="robust must be"):
+        ag.Gate(robust=40)
+
+
+def test_exports_hold_the_figures_and_text_stays_text(tmp_path):
+    report = dataclasses.replace(curve().reports[1], name="=A1_&{50%}", class_names=["@x", *"123456789"])
+    comparison = ag.compare([report, curve()])
+    assert comparison.to_frame()["robust_accuracy"].tolist() == [report.robust_accuracy, *curve().robust_accuracy]
+    assert (report.to_frame()["outcome"] == "robust").mean() == report.robust_accuracy
+    assert r"=A1\_\&\{50\%\} & L-infinity 0.12 & 60" in comparison.to_latex()
+    for result, column, cell in ((comparison, "model", "'=A1_&{50%}"), (report, "label", "'@x")):
+        result.save_csv(tmp_path / "out.csv", overwrite=True)
+        assert cell in [row[column] for row in csv.DictReader((tmp_path / "out.csv").read_text().splitlines())]
+
+
+def test_odd_names_are_shown_as_text(tmp_path):
+    report = dataclasses.replace(curve().reports[1], name="caf\udce9\n" + "x" * 60, class_names=["\udce9"] * 10)
+    for save in (report.save, report.save_csv, report.save_html):
+        save(tmp_path / "out", overwrite=True)
+    assert "caf?" in (tmp_path / "out").read_text() and str(report).encode()
+    assert plots.literal(report.name).count("x") == 60 and Table(["a\nb"], []).markdown().count("\n") == 1

@@ -139,3 +139,14 @@ def test_a_curve_over_a_budget_runs_over_its_multiples():
     gap, reach = np.abs(x @ WEIGHTS + scorer().bias[1].item()), np.abs(WEIGHTS) @ RADII / 4
     assert curve.eps.tolist() == [0.25, 0.5, 1, 2] and "0.5 \N{MULTIPLICATION SIGN} budget" in str(curve)
     assert curve.robust_accuracy.tolist() == [(gap > multiple * reach).mean() for multiple in curve.eps]
+
+
+def test_a_saved_table_report_holds_the_whole_threat_model(tmp_path):
+    report = ag.evaluate(scorer(), TABLE[:8], eps=EPS, constraints=CONSTRAINTS, threshold=0.3, **QUIET)
+    report.save(tmp_path / "report.json")
+    loaded = ag.Report.load(tmp_path / "report.json")
+    assert loaded.settings["threshold"] == 0.3 and np.allclose(loaded.threat["radius"], RADII)
+    assert loaded.threat["one_hot"] == [[4, 5, 6]] and loaded.changes.equals(report.changes) and len(loaded.changes)
+    loaded.save_html(tmp_path / "page.html")
+    assert "<td>age</td><td>3</td><td>can only rise, whole numbers</td>" in (tmp_path / "page.html").read_text()
+    assert "L-infinity by column" in str(loaded) and ag.Gate(baseline=loaded).check(report)

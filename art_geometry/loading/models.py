@@ -64,7 +64,7 @@ def wrap(
     model: nn.Module,
     x: np.ndarray,
     *,
-    clip: Sequence[float] | None = (0.0, 1.0),
+    clip: Sequence[Any] | None = (0.0, 1.0),
     learning_rate: float | None = None,
     mean: Sequence[float] | float = 0.0,
     std: Sequence[float] | float = 1.0,

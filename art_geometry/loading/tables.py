@@ -37,9 +37,7 @@ def read_csv(
     split = Split(x, None, ids=np.array([f"line {line}" for line in cells.index] if ids is None else cells[ids], str))
     if labels is None:
         return split
-    if reader.parsed(cells[labels]).isna().any() and (cells[labels] != "").all():
-        return split._replace(y=cells[labels].to_numpy(str))
-    return split._replace(y=reader.of(cells[labels]).to_numpy())
+    return split._replace(y=reader.labels(cells[labels]))
 
 
 def _cells(path: Path) -> tuple[pd.DataFrame, str]:
@@ -56,7 +54,8 @@ def _cells(path: Path) -> tuple[pd.DataFrame, str]:
     except csv.Error as error:
         raise ValueError(f"{path}, line {reader.line_num}: {error}") from None
 
-    table = pd.DataFrame.from_dict(rows, orient="index").fillna("")
+    width = max(map(len, rows.values()), default=0)
+    table = pd.DataFrame([row + [""] * (width - len(row)) for row in rows.values()], index=list(rows))
     filled = (table != "").sum(axis=1)
     # A title fills one cell, and a header more.
     table = table[(filled > 0) & (filled > 1).cummax()]
@@ -81,14 +80,20 @@ class _Numbers:
     def __init__(self, path: Path, decimal: str | None, *, in_doubt: bool) -> None:
         self._path, self._decimal, self._in_doubt = path, decimal, in_doubt and decimal is None
 
-    def parsed(self, cells: pd.Series) -> pd.Series:
+    def labels(self, cells: pd.Series) -> np.ndarray:
+        """Numbers, or else text."""
+        if (cells == "").any():
+            raise self._error(cells, (cells == "").idxmax(), self._fault(""))
+        return cells.to_numpy(str) if self._parsed(cells).isna().any() else self.of(cells).to_numpy()
+
+    def _parsed(self, cells: pd.Series) -> pd.Series:
         text = cells.str.lower().replace(_TRUTH)
         if self._decimal == ",":
             text = text.str.translate(str.maketrans(",.", ".,"))
         return pd.to_numeric(text, errors="coerce").astype(float)
 
     def of(self, cells: pd.Series) -> pd.Series:
-        values = self.parsed(cells)
+        values = self._parsed(cells)
         if (unread := ~np.isfinite(values)).any():
             line = unread.idxmax()
             raise self._error(cells, line, self._fault(cells[line]))

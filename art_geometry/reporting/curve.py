@@ -77,7 +77,8 @@ class RobustnessCurve:
 
     def _heading(self) -> str:
         report = self.reports[-1]
-        return f"{len(report.labels)} points, clean accuracy {report._accuracies()[0]}. Protocol: {report.protocol}"
+        clean = "" if report.own_labels else f", clean accuracy {report._accuracies()[0]}"
+        return f"{len(report.labels)} points{clean}. Protocol: {report.protocol}"
 
     def _table(self) -> Table:
         rows = [[r._radius(), r._accuracies()[1], f"{r.seconds:.1f}"] for r in self.reports]

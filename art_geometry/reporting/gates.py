@@ -71,7 +71,8 @@ class Gate:
     def check(self, report: Report) -> GateResult:
         """Use it as `assert gate.check(report)`, or hand the result to `save_html`."""
         doubts = [warning.kind.value for warning in report.warnings if warning.kind.value not in self.accept]
-        trust = Check(not doubts, f"warnings that put the figures in doubt: {', '.join(doubts) or 'none'}")
+        doubted = f"warnings put the figures in doubt: {', '.join(doubts)}"
+        trust = Check(not doubts, doubted if doubts else "no warning puts the figures in doubt")
         return GateResult([*self._floors(report), *self._falls(report), trust])
 
     def _floors(self, report: Report) -> Iterator[Check]:

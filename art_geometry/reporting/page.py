@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
 import jinja2
@@ -46,33 +47,36 @@ class Example(NamedTuple):
 
 
 def page(reports: list[Report], warnings: Sequence[Caveat], gate: GateResult | None) -> str:
-    """The verdict is at the largest radius, as a gate's is."""
-    last = reports[-1]
-    # Of a curve, the radius that best shows the model: the first to halve its accuracy.
-    shown = next((report for report in reports if report.robust_accuracy <= report.clean_accuracy / 2), last)
-    changes = wording.changes_by_point(shown)
+    report = _headline(reports) if gate is None else reports[-1]  # a gate judges a curve's largest radius
+    changes = wording.changes_by_point(report)
     html = _TEMPLATES.get_template("page.html").render(
-        report=last,
-        shown=shown,
-        verdict=wording.verdict(last),
-        scope=wording.scope(last),
-        noun=wording.noun(last),
+        report=report,
+        verdict=wording.verdict(report),
+        scope=wording.scope(report),
+        noun=wording.noun(report),
         gate=gate,
         warnings=warnings,
         curve=pictures.data_url(plots.curves([reports], for_page=True)._repr_png_()) if len(reports) > 1 else None,
         by_radius=_by_radius(reports),
-        examples=[_example(shown, position, changes) for position in range(len(shown.gallery))],
-        weak_columns=_weak_columns(shown),
-        classes=last._class_table(),
-        threat=wording.threat_facts(last),
-        columns=wording.column_table(last),
+        examples=[_example(report, position, changes) for position in range(len(report.gallery))],
+        weak_columns=_weak_columns(report),
+        classes=report._class_table(),
+        threat=wording.threat_facts(report),
+        columns=wording.column_table(report),
         record=[
-            (title, last.provenance[key] or "none") for key, title in _PROVENANCE.items() if key in last.provenance
+            (title, report.provenance[key] or "none") for key, title in _PROVENANCE.items() if key in report.provenance
         ],
-        settings=_settings(last),
-        attacks=last._attack_table(),
+        settings=_settings(report),
+        attacks=report._attack_table(),
     )
     return encodable(html)
+
+
+def _headline(reports: list[Report]) -> Report:
+    """Of a curve, the budget as it was given, or else the first radius to halve the accuracy."""
+    as_given = (report for report in reports if report.threat.get("multiple") == 1)
+    halved = (report for report in reports if report.robust_accuracy <= report.clean_accuracy / 2)
+    return next(chain(as_given, halved), reports[-1])
 
 
 def _by_radius(reports: list[Report]) -> Table:

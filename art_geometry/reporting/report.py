@@ -250,7 +250,7 @@ class Report:
     def _change_table(self) -> Table:
         changes = wording.changes_by_point(self)
         rows = [[self.ids[point], "; ".join(texts)] for point, texts in list(changes.items())[:_CHANGES_SHOWN]]
-        return Table(["Row", f"Smallest change found ({len(rows)} of {len(changes)} rows)"], rows)
+        return Table(["Row", f"Smallest change found ({len(rows)} of {len(changes)} rows)"], rows, of_words=True)
 
     def _attack_table(self) -> Table:
         left, attacks = int(self.correct.sum()), []

@@ -59,13 +59,15 @@ def tag(name: str, text: str, css_class: str = "") -> str:
 class Table(NamedTuple):
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
+    of_words: bool = False  # figures line up on the right
 
     def text(self) -> str:
         lines = [[printable(cell) for cell in row] for row in (self.header, *self.rows)]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         lines.insert(1, ["-" * width for width in widths])
+        justify = str.ljust if self.of_words else str.rjust
         return "\n".join(
-            "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]).rstrip() for line in lines
+            "  ".join([line[0].ljust(widths[0]), *map(justify, line[1:], widths[1:])]).rstrip() for line in lines
         )
 
     def html(self) -> str:

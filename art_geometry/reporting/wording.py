@@ -27,16 +27,16 @@ def verdict(report: Report) -> str:
     robust, total, point = int(report.robust.sum()), len(report.labels), noun(report)
     share = f"{robust:,} of {total:,} {point}{'s' * (total != 1)} ({report.robust_accuracy:.1%})"
     if report.own_labels:
-        opening = f"The model's own decision is robust on {share}, meaning that no attack we ran flipped it"
+        opening = f"The model's own decision is robust on {share}, where robust means that no attack we ran flipped it"
     else:
-        opening = f"The model is robust on {share}, meaning that it gets them right and no attack we ran fooled it"
+        opening = f"The model is robust on {share}, where robust means that it is right and no attack we ran fooled it"
     return f"{opening} by changing {allowed_change(report)}."
 
 
 def allowed_change(report: Report) -> str:
     part = {"row": "column", "image": "pixel"}.get(noun(report), "feature")
     if not report.settings["uniform_eps"] or "multiple" in report.threat:
-        times = f"{number_text(report.eps)} times " if "multiple" in report.threat else ""
+        times = "" if report.threat.get("multiple", 1) == 1 else f"{number_text(report.eps)} times "
         shared = "" if report.norm == np.inf else f", all together within an {norm_name(report.norm)} length of 1"
         return f"each {part} by up to {times}its own budget{shared}"
     if report.norm == np.inf:
@@ -87,7 +87,7 @@ def column_table(report: Report) -> Table | None:
         whole = at in categories or at in threat.get("integer", [])
         fixed = radius.max() < 1 if whole else radius.max() == 0
         rows.append([name, "cannot change" if fixed else _span(radius), ", ".join(rules)])
-    return Table(["Column", "Budget", "Rules"], rows)
+    return Table(["Column", "Allowed change", "Rules"], rows, of_words=True)
 
 
 def changes_by_point(report: Report) -> dict[int, list[str]]:
