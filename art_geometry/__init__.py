@@ -12,6 +12,7 @@ _HOMES = {
     "ATRMAttack": "attacks.atrm",
     "FisherSpectralAttack": "attacks.spectral",
     "MarginAttack": "attacks.margin",
+    "MinimumNormAttack": "attacks.minimum_norm",
     "StandardAutoAttack": "attacks.standard",
     "Trainer": "trainers.base",
     "ATRMTrainer": "trainers.atrm",
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from art_geometry import geometry as geometry
     from art_geometry.attacks.atrm import ATRMAttack as ATRMAttack
     from art_geometry.attacks.margin import MarginAttack as MarginAttack
+    from art_geometry.attacks.minimum_norm import MinimumNormAttack as MinimumNormAttack
     from art_geometry.attacks.spectral import FisherSpectralAttack as FisherSpectralAttack
     from art_geometry.attacks.standard import StandardAutoAttack as StandardAutoAttack
     from art_geometry.evaluation.api import evaluate as evaluate

@@ -44,6 +44,7 @@ CASES = [
     *both_norms("pgd", 0.25, 2.5, "masked", False),
     *both_norms("isometry", 0.15, 1.5, "robust", False),
     *both_norms("rounding", 0.08, 1.0, "masked", False),
+    *both_norms("hidden", 0.08, 1.0, "masked", False),
     *both_norms("atrm", 0.15, 1.5, "robust", False),
     Case("fast-adversarial", np.inf, 0.2, "robust", True),
     Case("fast-adversarial", 2, 1.5, "masked", True),
@@ -100,6 +101,10 @@ def train(name, classifier, x, y):
 
 def load(name):
     """The trained classifier, its test inputs and their labels."""
+    if name == "hidden":  # the rounding model, where no search can see the rounding
+        classifier, x, y = load("rounding")
+        classifier.model.insert(0, Apply(lambda pixels: pixels.detach() + 0 * pixels))
+        return classifier, x, y
     if name in PUBLISHED:
         return load_published(name)
     if name == "resnet18":
@@ -127,7 +132,8 @@ def load(name):
 
 def reference(case):
     """Which points survive pyautoattack's standard version on one thread, with the CPU seconds and passes it took."""
-    path = CACHE / f"{case.name}-{DEVICE}.npz"
+    # pyautoattack sees the same values and the same zero gradients in both.
+    path = CACHE / f"{case.name.replace('hidden', 'rounding')}-{DEVICE}.npz"
     if not path.exists():
         classifier, x, y = load(case.model)
         x, y = torch.tensor(x[: case.points]), torch.tensor(y[: case.points])

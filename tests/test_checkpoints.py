@@ -134,14 +134,6 @@ def test_an_interrupted_evaluation_resumes(tmp_path):
     assert remainder.used < 0.5 * counter.used
 
 
-def test_a_checkpoint_from_a_protocol_that_chose_fewer_points_opens_as_it_was(tmp_path, monkeypatch):
-    options = {"eps": [0.05, 0.1], "protocol": "fast", "checkpoint": tmp_path / "run.pt", "verbose": False}
-    saved = ag.robustness_curve(digits_classifier(), X, Y, **options)
-    monkeypatch.setattr("art_geometry.evaluation.protocols._SHARE_OF_POINTS", 1.0)
-    opened = ag.robustness_curve(digits_classifier(), X, Y, **options)
-    assert [report.attacks for report in opened.reports] == [report.attacks for report in saved.reports]
-
-
 def test_an_evaluation_refuses_another_model_data_set_or_threat(tmp_path):
     base = {"classifier": digits_classifier(), "x": X[:9], "y": Y[:9], "eps": 0.5, "checkpoint": tmp_path / "run.pt"}
     ag.evaluate(**base, verbose=False)

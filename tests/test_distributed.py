@@ -41,7 +41,7 @@ def test_two_processes_survive_a_kill_and_match_one(tmp_path):
             assert [r[key] for r in found["history"]] == pytest.approx([r[key] for r in expected["history"]], rel=1e-5)
     merged, single = ag.Report.load(shared / "report.json"), ag.Report.load(alone / "report.json")
     assert (merged.outcome == single.outcome).all() and merged.settings["processes"] == 2
-    assert merged.attacks["margin"]["attacked"] == merged.correct.sum()
+    assert merged.attacks["first look"]["attacked"] == merged.correct.sum()
     assert_every_row_is_seen(*(torch.load(shared / f"rows{rank}.pt") for rank in (0, 1)))
 
 

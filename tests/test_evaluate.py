@@ -9,11 +9,6 @@ from art.defences.postprocessor import HighConfidence
 from torch import nn
 
 import art_geometry as ag
-from art_geometry.adapter.network import Network
-from art_geometry.geometry import ThreatModel
-from art_geometry.runtime.speedups import Workload
-from art_geometry.search.margin import SECOND_LOOK, SHORT, MarginSearch
-from art_geometry.search.stages import Points
 from tests.support import DEVICE, Apply, accuracy, digits, digits_classifier, distances, linear, titles, wrap
 
 X, Y = (part[:100] for part in digits()[2:])
@@ -102,18 +97,17 @@ def test_a_run_repeats_and_leaves_the_global_generators_alone():
     assert (evaluate(classifier).x_adv == first.x_adv).all()
 
 
-def test_a_sound_model_passes_the_audit_without_a_warning():
+def test_a_sound_model_needs_no_costly_method_and_gets_no_warning():
     report = evaluate(digits_classifier())
-    assert report.warnings == [] and report.audit["audited"] > 0 and not report.audit["escalated"]
-    assert "AutoAttack" not in str(report)
+    assert report.warnings == [] and report.attacks["black box"]["attacked"] > 0 and "AutoAttack" not in str(report)
+    assert not {"black box (probes)", "FAB-T (nearest)", "Square (nearest)"} & set(report.attacks)
 
 
-def test_misleading_gradients_make_the_audit_escalate():
+def test_misleading_gradients_bring_in_the_black_box():
     noise = torch.randn(1, 8, 8, device=DEVICE).sign()
     classifier = digits_classifier([lambda x: x.detach() + noise * (x - x.detach())])
     report, truth = evaluate(classifier), evaluate(digits_classifier())
-    assert report.audit["escalated"] and "Square" in report.attacks
-    assert report.robust_accuracy <= truth.robust_accuracy + 0.03
+    assert report.robust_accuracy <= truth.robust_accuracy + 0.01
     assert "Black-box beats white-box" in titles(report)
 
 
@@ -167,7 +161,9 @@ def test_warns_of_an_eps_for_another_pixel_scale(top, eps, warns):
 def test_a_randomized_model_is_not_judged_by_a_lucky_draw(protocol):
     classifier = digits_classifier([lambda x: x + 0.1 * torch.randn_like(x)])
     report = evaluate(classifier, protocol=protocol, eps=0.05)
-    assert report.protocol == "AutoAttack, randomized version" and "Randomized model" in titles(report)
+    assert ("randomized version" in report.protocol) == (protocol == "standard") and "Randomized model" in titles(
+        report
+    )
     assert 0.3 < report.robust_accuracy <= evaluate(digits_classifier(), eps=0.05).robust_accuracy
     broken = report.outcome == "broken"
     assert accuracy(classifier, report.x_adv[broken].repeat(50, 0), Y[broken].repeat(50)) < 0.75
@@ -222,21 +218,3 @@ def test_curve_agrees_with_single_radii_and_never_increases(protocol, radii):
         assert (report.robust == evaluate(classifier, eps=report.eps).robust).all()
         assert distances(report.x_adv, X, np.inf).max() <= report.eps + 1e-6
         assert accuracy(classifier, report.x_adv, Y) == report.robust_accuracy
-
-
-def test_a_flip_by_a_restart_sends_near_survivors_to_their_other_targets():
-    """Decoy classes end at 5% of the margin. The last class flips every point, but one step ranks it behind them."""
-
-    def logits(x):
-        u, v, w, decoys = x.T[:, :, None]
-        rivals = 0.95 * w - 1 - 9 * (torch.arange(8, device=x.device) > decoys - 5)
-        return torch.cat([0 * u, rivals, 0.1 * u + 10 * (u - 0.9).relu() * v - 1], 1)
-
-    network = Network(wrap(Apply(logits), (4,), 10, lr=None, clip_values=None), np.zeros((2, 4)))
-    x, labels = network.tensor([[0, 0, 0, 7.5]] + [[0, 0, 0, 20]] * 5), network.labels(np.zeros(6))
-    threat = ThreatModel(np.inf, network.tensor([[1, 1, 1, 0]]))
-    model, points = network.for_search(Workload(6, 6)), Points(x, labels, threat, np.arange(6))
-    earlier = MarginSearch(model, points).run(SHORT).margin
-    np.testing.assert_allclose(earlier.cpu(), 0.05, atol=1e-5)
-    assert (MarginSearch(model, points).run(SECOND_LOOK).margin < 0).tolist() == [True] + [False] * 5
-    assert (MarginSearch(model, points).restart_until_settled(earlier).margin < 0).all()

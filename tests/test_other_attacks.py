@@ -34,7 +34,7 @@ def test_margin_search_costs_no_more_with_1000_classes():
     for classes in (10, 1000):
         classifier, x = wrap(mlp(20, classes), (20,), classes), np.random.rand(20, 20).astype(np.float32)
         report = evaluate(classifier, x, classifier.predict(x).argmax(1), eps=1e-6, protocol="fast", verbose=False)
-        passes.append(report.attacks["margin"]["gradient_passes"])
+        passes.append(report.attacks["first look"]["gradient_passes"])
     assert passes[0] == passes[1]
 
 

@@ -52,6 +52,14 @@ def test_an_evaluation_resumes_where_it_stopped(copy):
 def test_a_curve_resumes(copy):
     curve = released.curve(released.classifier(), checkpoint=copy("curve.ckpt"))
     assert curve.robust_accuracy.tolist() == [0.875, 0.55]
+    assert curve.reports[1].attacks["earlier run"]["broken"] == 17
+
+
+def test_an_evaluation_at_the_default_protocol_of_its_day_resumes_at_todays(copy):
+    path = copy("evaluation.ckpt")
+    for _ in range(2):  # the second time from the migrated file
+        report = released.evaluate(released.classifier(), checkpoint=path)
+        assert report.attacks["earlier run"]["broken"] == 17 and report.robust_accuracy == 0.55
 
 
 def test_a_released_checkpoint_of_another_run_is_still_refused(copy):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from art_geometry.adapter.network import Network
+from art_geometry.adapter.network import Network, varies
 from art_geometry.runtime.precision import rounding
 
 DRAWS = 20
@@ -30,13 +30,12 @@ class Decisions:
         classifier = network.predictor
         self.postprocessed = any(defence.apply_predict for defence in classifier.postprocessing_defences or [])
         with torch.no_grad():
-            logits = torch.stack([network.logits(sample) for _ in range(_TRIALS)]).cpu().numpy()
-        self.sample_logits = logits[0]
-        self.randomized = self.random_model = _varies(logits)
+            self.sample_logits = network.logits(sample).cpu().numpy()
+        self.randomized = self.random_model = network.is_random
         if self.postprocessed and not self.randomized:
-            self.randomized = _varies(np.stack([classifier.predict(sample.cpu().numpy()) for _ in range(_TRIALS)]))
+            self.randomized = varies(np.stack([classifier.predict(sample.cpu().numpy()) for _ in range(_TRIALS)]))
         if not (self.postprocessed or self.randomized):
-            self._require_agreement(logits[0], network.predict(sample.cpu().numpy()))
+            self._require_agreement(self.sample_logits, network.predict(sample.cpu().numpy()))
 
     def predictions(self, x: np.ndarray) -> np.ndarray:
         """Each row's class, the commonest one if it is random, or -1 where the output is not finite."""
@@ -63,8 +62,3 @@ class Decisions:
                 "classifier.predict decides otherwise than its model, so attacks on the model would say nothing about "
                 "it. Move that logic into the model or into a postprocessing defence."
             )
-
-
-def _varies(draws: np.ndarray) -> bool:
-    draws = np.nan_to_num(draws.astype(np.float64), posinf=0, neginf=0)
-    return bool((np.ptp(draws, axis=0).max(1) > 1e-4 * np.abs(draws).max((0, 2))).any())

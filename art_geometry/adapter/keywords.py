@@ -10,7 +10,7 @@ from typing import Any
 # Keywords from ART's attacks and trainers that have another form here.
 _REMEDIES = {
     "random_eps": "ATRMTrainer ramps eps up by itself; for an attack, pass an array with one eps per sample.",
-    "minimal": "Use robustness_curve to find the radius at which each point falls.",
+    "minimal": "Use MinimumNormAttack, or robustness_curve with no eps.",
     "training_mode": "fit always trains in train mode; pass freeze_batchnorm=True to keep BatchNorm's statistics.",
     "targeted": "Training and evaluation are untargeted; ATRMAttack takes targets.",
     "summary_writer": "ATRMAttack takes one. To log training, pass callback= to fit.",

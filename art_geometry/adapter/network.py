@@ -18,12 +18,14 @@ from art_geometry.adapter.outputs import Outputs, check_output_options
 from art_geometry.adapter.preprocessing import Preprocessing, Transform
 from art_geometry.runtime.chunks import in_chunks
 from art_geometry.runtime.modes import borrowed, frozen, kept_buffers, module_mode
-from art_geometry.runtime.speedups import MixedPrecision, Workload
+from art_geometry.runtime.randomness import seeded
+from art_geometry.runtime.speedups import MixedPrecision, Workload, in_full_precision
 from art_geometry.runtime.trial import TRIAL_ROWS, Trial
 from art_geometry.search.model import Passes, SearchModel
 
 _SMOOTHING = {"RandomizedSmoothingMixin", "DeRandomizedSmoothingMixin"}
 _MOST_PREDICTED_ROWS = 256
+_RANDOMNESS_TRIALS = 3
 
 
 def check_classifier(classifier: Any, name: str = "classifier") -> None:
@@ -35,6 +37,12 @@ def check_classifier(classifier: Any, name: str = "classifier") -> None:
             f"{name} is a smoothed classifier, which predicts by a vote that its model does not compute. Use its "
             "certify method, or wrap the model together with its noise in a plain PyTorchClassifier."
         )
+
+
+def varies(draws: np.ndarray) -> bool:
+    """Whether several results (draws, n, c) of one call differ by more than rounding."""
+    draws = np.nan_to_num(draws.astype(np.float64), posinf=0, neginf=0)
+    return bool((np.ptp(draws, axis=0).max(1) > 1e-4 * np.abs(draws).max((0, 2))).any())
 
 
 def defences(classifier: PyTorchClassifier) -> list[Any]:
@@ -113,7 +121,16 @@ class Network:
 
     def for_search(self, workload: Workload, mixed_precision: MixedPrecision = False) -> SearchModel:
         """Call it, and use the result, in eval mode."""
-        return SearchModel.of(self.trial, workload, self.unit, self.passes, mixed_precision)
+        forward = in_full_precision(self.trial, workload)
+        model = SearchModel(self.trial, forward, workload, self.unit, self.passes, is_random=self.is_random)
+        return model.with_bfloat16(mixed_precision)
+
+    @cached_property
+    def is_random(self) -> bool:
+        """Whether the logits vary between calls, in eval mode."""
+        with module_mode(self.model, training=False), torch.no_grad(), seeded(1):
+            draws = [self.logits(self.sample) for _ in range(_RANDOMNESS_TRIALS)]
+        return varies(torch.stack(draws).cpu().numpy())
 
     def predict(self, x: np.ndarray) -> np.ndarray:
         """The class that the classifier's own `predict` gives each row, or -1 where its output is not finite."""

@@ -13,8 +13,10 @@ from art_geometry.adapter.capabilities import require_atrm_derivatives
 from art_geometry.adapter.network import Network
 from art_geometry.adapter.threats import check_eps_step, step_in_radii
 from art_geometry.attacks.base import Attack, Search
+from art_geometry.attacks.minimum_norm import nearest_search
 from art_geometry.geometry import ThreatModel
 from art_geometry.geometry.constraints import Constraints
+from art_geometry.runtime.arguments import require_choice
 from art_geometry.runtime.speedups import MixedPrecision
 from art_geometry.search.atrm import ATRMOptions, ATRMSearch
 from art_geometry.search.constrained import relaxing
@@ -46,6 +48,7 @@ class ATRMAttack(Attack):
         damping: For "hessian", the multiple of the top eigenvalue that is added to the singular ``|H|``.
         lanczos_steps: For "hessian", the Hessian-vector products per step. For a ReLU network with c classes, c - 1
             are exact; for any network, as many as it has input features.
+        minimal: As in `FastGradientMethod`, return the smallest change up to eps. `MinimumNormAttack` finds it.
         outputs: "logits", "log_probabilities" or "probabilities", where "auto" mistakes what the model returns.
         threshold: The probability of class 1 above which a binary model predicts it. None is 0.5.
         mixed_precision: "auto" searches in bfloat16 where that is native, quicker and close to the plain gradient,
@@ -57,10 +60,11 @@ class ATRMAttack(Attack):
     attack_params = [  # noqa: RUF012
         *Attack.attack_params,
         *("eps_step", "max_iter", "num_random_init", "metric", "sigma", "decay", "damping", "lanczos_steps"),
-        "summary_writer",
+        *("minimal", "summary_writer"),
     ]
     _can_target, _chunks_itself = True, False
     eps_step: Any
+    minimal: bool
 
     def __init__(
         self,
@@ -80,6 +84,7 @@ class ATRMAttack(Attack):
         decay: float | None = None,
         damping: float = ATRMOptions.damping,
         lanczos_steps: int = ATRMOptions.lanczos_steps,
+        minimal: bool = False,
         outputs: str = "auto",
         threshold: float | None = None,
         mixed_precision: MixedPrecision = "auto",
@@ -96,6 +101,7 @@ class ATRMAttack(Attack):
             batch_size=batch_size,
             mask=mask,
             constraints=constraints,
+            minimal=minimal,
             outputs=outputs,
             threshold=threshold,
             mixed_precision=mixed_precision,
@@ -113,10 +119,13 @@ class ATRMAttack(Attack):
 
     def _check_params(self) -> None:
         super()._check_params()
+        require_choice("minimal", self.minimal, (False, True))
         check_eps_step(self.eps_step)
         self._passes_per_point = ATRMOptions.of(self).passes
 
     def _prepare(self, network: Network, x: np.ndarray, threat: ThreatModel) -> Search:
+        if self.minimal:
+            return nearest_search(network, x, threat, targeted=self.targeted, limited=True)
         options, writer = ATRMOptions.of(self), self.summary_writer
         require_atrm_derivatives(network, options.metric)
         step = step_in_radii(network, x.shape, self, self._schema)

@@ -89,7 +89,7 @@ class Attack(EvasionAttack):
         labels = None if y is None else class_indices(check_labels(self.estimator, y, len(x)))
         mask = self.mask if kwargs.get("mask") is None else kwargs["mask"]
         with opened(self.estimator, x, outputs=self.outputs, threshold=self.threshold) as network:
-            threat = threat_model(network, x.shape, self.norm, self.eps, mask, self._schema)
+            threat = threat_model(network, x.shape, self.norm, self._radius(), mask, self._schema)
             self._schema.check(network, x)
             check_room(threat, self._schema)
             search = self._prepare(network, x, threat)
@@ -123,9 +123,12 @@ class Attack(EvasionAttack):
     def _prepare(self, network: Network, x: np.ndarray, threat: ThreatModel) -> Search:
         """Refuses what the attack cannot do, and returns its search on one batch."""
 
+    def _radius(self) -> Any:
+        return self.eps
+
     def _check_params(self) -> None:
         parse_norm(self.norm)
-        non_negative(self.eps, "eps")
+        non_negative(self._radius(), "eps")
         if self.mask is not None and not lists_names(self.mask):
             non_negative(self.mask, "mask")
         check_constraints(self.constraints)

@@ -15,14 +15,14 @@ from art_geometry.geometry.constrained import ConstrainedThreat
 from art_geometry.geometry.constraints import Constraints
 from art_geometry.runtime.speedups import MixedPrecision
 from art_geometry.search.constrained import constrained_search
-from art_geometry.search.margin import LONG, SHORT, MarginSearch
+from art_geometry.search.margin import THROUGH, MarginSearch
 
 
 class MarginAttack(Attack):
-    """An untargeted search over each point's nine best rival classes, which spends its passes where a flip is nearest.
+    """An untargeted search over each point's rival classes, which spends its passes where a flip is nearest.
 
     The scale of the logits and the number of classes do not affect it. It returns the first misclassified example
-    it finds, or else the point of smallest margin. It relies on gradients; `evaluate` adds an audit that does not.
+    it finds, or else the point of smallest margin. It relies on gradients; `evaluate` adds attacks that do not.
     The arguments are as in `ATRMAttack`.
     """
 
@@ -61,4 +61,4 @@ class MarginAttack(Attack):
         require_gradient(network)
         if isinstance(threat, ConstrainedThreat):
             return constrained_search
-        return lambda model, points: MarginSearch(model, points).run(SHORT + LONG)
+        return lambda model, points: MarginSearch(model, points).run(THROUGH)

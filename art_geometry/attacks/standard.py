@@ -86,6 +86,12 @@ class StandardAutoAttack(Attack):
             )
         require_independent_rows(network)
         decisions, seed = Decisions(network, x), draw_seed() if self.seed is None else self.seed
+        if decisions.randomized:
+            warnings.warn(
+                "The classifier is randomized, so gradients are averaged over draws, margin and window searches join "
+                "AutoAttack's randomized version, and an example need only be misclassified in over a tenth of draws.",
+                stacklevel=3,
+            )
         ensemble = full_ensemble(network.nb_classes, threat, seed, randomized=decisions.random_model)
 
         def search(model: SearchModel, points: Points) -> Found:

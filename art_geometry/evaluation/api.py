@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import fields
 from typing import Any
 
@@ -21,6 +21,7 @@ from art_geometry.adapter.network import Network, check_classifier, opened
 from art_geometry.adapter.schema import Schema
 from art_geometry.adapter.threats import check_room, non_negative, threat_model
 from art_geometry.evaluation import budgets
+from art_geometry.evaluation.distances import distances, nearest_examples, spanning_radii
 from art_geometry.evaluation.feed import DataOptions, Feed
 from art_geometry.evaluation.in_parts import in_parts, require_shared
 from art_geometry.evaluation.protocols import PROTOCOLS
@@ -28,6 +29,7 @@ from art_geometry.evaluation.radii import reports_by_radius
 from art_geometry.evaluation.resuming import saved_batches
 from art_geometry.evaluation.run import Options, Run
 from art_geometry.evaluation.sources import Part
+from art_geometry.geometry import ThreatModel
 from art_geometry.geometry.constraints import Constraints
 from art_geometry.reporting.curve import RobustnessCurve
 from art_geometry.reporting.report import Report
@@ -47,7 +49,8 @@ def evaluate(
     *,
     eps: Any,
     norm: float | str = np.inf,
-    protocol: str = "standard",
+    protocol: str = "thorough",
+    budget: int | None = None,
     mask: Any = None,
     constraints: Constraints | None = None,
     flip_from: Any = None,
@@ -79,9 +82,11 @@ def evaluate(
             whether the model's own decisions can be flipped.
         eps: The ball's radius in raw input units: a number, an array per sample or per feature, or a dict or a Series
             by column name. Columns that it leaves out cannot change.
-        norm: `np.inf`, "inf" or any number from 1. The fast protocol takes infinity and 2.
-        protocol: "standard" is AutoAttack. "fast" is a margin search that audits itself, and widens to the standard
-            ensemble if it must. "transfer" runs only the surrogate's examples.
+        norm: `np.inf`, "inf" or any number from 1.
+        protocol: "fast" is our graded search, and "standard" is AutoAttack, for published figures. "thorough" is the
+            first and then the second on its survivors. "transfer" runs only the surrogate's examples.
+        budget: The passes per point for the graded search, which goes on until they are spent. None lets it stop when
+            it no longer gains. Its first look, of about 30 passes, always runs.
         mask: Zero on the features that an attacker cannot change, or a list of the columns that it can.
         constraints: One-way, integer and one-hot columns, or a pixel grid, which every example obeys.
         flip_from: A class, or several, by name or index. Only their points are tested, such as the refused ones.
@@ -106,6 +111,7 @@ def evaluate(
     options = Options(
         norm=norm,
         protocol=protocol,
+        budget=budget,
         mask=mask,
         constraints=constraints,
         batch_size=batch_size,
@@ -131,21 +137,26 @@ def robustness_curve(
     x: Any,
     y: Any = None,
     *,
-    eps: Any,
+    eps: Any = None,
     multiples: Any = None,
     **options: Any,
 ) -> RobustnessCurve:
     """Robust accuracy at each radius in `eps`. It never increases, and costs little more than one radius.
 
     A point that survives a radius is not attacked at smaller ones, and an example counts at all larger ones.
-    With `multiples`, `eps` is a budget per feature, and the curve runs over those multiples of it. A budget by column
-    name has the multiples 0.25, 0.5, 1 and 2 by default. `options` are the keywords of `evaluate`.
+    With no `eps`, each point's smallest change is found, which gives the whole curve; the protocol then checks it at
+    five radii. With `multiples`, `eps` is a budget per feature, and the curve runs over those multiples of it. A budget
+    by column name has the multiples 0.25, 0.5, 1 and 2 by default. `options` are the keywords of `evaluate`.
     """
     defaults = evaluate.__kwdefaults__ or {}
     refuse_unknown(options, list(defaults), "robustness_curve")
     keywords = defaults | options
     data = DataOptions(**{field.name: keywords.pop(field.name) for field in fields(DataOptions)})
     feed, given = Feed(classifier, x, y, data), Options(**keywords)
+    if eps is None:
+        if multiples is not None or given.constraints is not None:
+            raise ValueError("multiples and constraints need eps, the budget of each feature.")
+        return _whole_curve(feed, given)
     if multiples is None and not budgets.is_budget(eps, x, y):
         return RobustnessCurve(_at_radii(feed, _ascending(eps, "eps"), given, along_curve=True))
     factors = _ascending(budgets.MULTIPLES if multiples is None else multiples, "multiples")
@@ -164,15 +175,33 @@ def _at_radii(feed: Feed, radii: list[Any], options: Options, *, along_curve: bo
     def measure(classifier: PyTorchClassifier, part: Part, options: Options) -> list[Report]:
         if feed.source.streamed:
             require_shared(part, eps=radii[-1], mask=options.mask)
-        return _reports(classifier, part.x, part.y, radii, options, along_curve=along_curve)
+        start = time.perf_counter()
+        with _opened(classifier, part.x, part.y, radii, options) as (run, threats):
+            return reports_by_radius(run, threats, start, along_curve=along_curve)
 
     return in_parts(feed, options, measure)
 
 
-def _reports(
-    classifier: PyTorchClassifier, x: Any, labels: np.ndarray, radii: list[Any], options: Options, *, along_curve: bool
-) -> list[Report]:
-    start = time.perf_counter()
+def _whole_curve(feed: Feed, options: Options) -> RobustnessCurve:
+    lengths = []
+
+    def measure(classifier: PyTorchClassifier, part: Part, options: Options) -> list[Report]:
+        start = time.perf_counter()
+        with _opened(classifier, part.x, part.y, None, options) as (run, (unit,)):
+            nearest = nearest_examples(run, unit)
+            threats = [unit.scaled(radius) for radius in spanning_radii(run, unit, nearest)]
+            reports = reports_by_radius(run, threats, start, along_curve=True, nearest=nearest)
+            lengths.append(distances(run, unit, nearest, reports))
+        return reports
+
+    return RobustnessCurve(in_parts(feed, options, measure, whole=True), np.concatenate(lengths))
+
+
+@contextmanager
+def _opened(
+    classifier: PyTorchClassifier, x: Any, labels: np.ndarray, radii: list[Any] | None, options: Options
+) -> Iterator[tuple[Run, list[ThreatModel]]]:
+    """The run, and the threat model of each radius; with no radii, that of radius 1."""
     options.check(classifier)
     require_choice("protocol", options.protocol, PROTOCOLS)
     PROTOCOLS[options.protocol].check(options)
@@ -181,13 +210,13 @@ def _reports(
     workload = Workload(per_pass=min(len(x), options.batch_size), total=len(x) * _PASSES_PER_POINT)
     with seeded(options.seed), ExitStack() as stack:
         network = stack.enter_context(opened(classifier, x, outputs=options.outputs, threshold=options.threshold))
-        threats = [threat_model(network, x.shape, options.norm, eps, options.mask, schema) for eps in radii]
+        threats = [threat_model(network, x.shape, options.norm, eps, options.mask, schema) for eps in radii or [1.0]]
         schema.check(network, x)
         check_room(threats[-1], schema)
         require_independent_rows(network)
         surrogate = None if options.surrogate is None else _surrogate(options.surrogate, network, x, stack)
         decisions = Decisions(network, x)
-        saved = saved_batches(options, network, decisions, x, labels, threats)
+        saved = saved_batches(options, network, decisions, x, labels, threats, whole_curve=radii is None)
         stack.callback(saved.save)
         run = Run(
             options=options,
@@ -201,7 +230,7 @@ def _reports(
             schema=schema,
             predicted=saved.predictions(lambda: ranks.from_first(decisions.predictions(x))),
         )
-        return reports_by_radius(run, threats, start, along_curve=along_curve)
+        yield run, threats
 
 
 def _surrogate(classifier: PyTorchClassifier, network: Network, x: np.ndarray, stack: ExitStack) -> Network:

@@ -14,16 +14,16 @@ from art_geometry.geometry import ThreatModel
 from art_geometry.reporting.caveats import Caveat, Doubt
 from art_geometry.runtime import ranks
 from art_geometry.runtime.randomness import seeded
+from art_geometry.search.descent import Descent, Start
 from art_geometry.search.margin import MarginSearch, Round
+from art_geometry.search.pairs import Pairs
 from art_geometry.search.stages import StageKind
 
 _UNBOUNDED_POINTS = 8
 # No random start: with no limit, noise alone would flip any model.
-_UNBOUNDED_ROUNDS = (
-    Round(targets=3, steps=12, stride=0.5),
-    Round(targets=9, steps=40, stride=0.1),
-    Round(targets=9, steps=12),
-)
+_UNBOUNDED_ROUNDS = (Round(Descent(steps=12, stride=0.5), rivals=3), Round(Descent(steps=24, stride=0.1), rivals=3))
+_TRUE_STEP = Descent(steps=1, stride=1)
+_DIFFERENTIATING = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
 _ADAPTIVE = "The true robust accuracy may be lower."
 
 
@@ -33,7 +33,7 @@ def caveats(standings: Standings, *, white_box: bool) -> list[Caveat]:
         return [*found, *_about_the_attacks(standings), *_about_an_unbounded_attack(standings)]
     transfer = (
         "the attacker never saw this model's weights, so the figure is far above its robustness to one who does. "
-        "Use protocol='standard' or 'fast' for that."
+        "Use the default protocol for that."
     )
     return [Caveat(Doubt.TRANSFER_ONLY, transfer), *found]
 
@@ -65,6 +65,12 @@ def _about_the_model(standings: Standings) -> Iterator[Caveat]:
             f"predict varies between calls, so each verdict rests on {DRAWS} draws, and a point is "
             "robust only if nine in ten are right. If this is not intended, look for dropout or noise that stays on "
             "in eval mode.",
+        )
+    if any(call.function in _DIFFERENTIATING for call in run.network.trial.calls):
+        yield Caveat(
+            Doubt.DYNAMIC,
+            "the model takes gradients while it predicts, and the attacks may not see how its steps depend on the "
+            f"input. {_ADAPTIVE} Pass surrogate= with a copy that lacks those steps, or add an attack made for it.",
         )
     undecided = np.count_nonzero(standings.failed & (standings.standing | (run.predicted < 0)))
     if undecided:
@@ -99,7 +105,7 @@ def _about_the_attacks(standings: Standings) -> Iterator[Caveat]:
     if flat := _flat_survivors(standings):
         yield Caveat(
             Doubt.ZERO_GRADIENTS,
-            f"the gradient vanishes on {flat} surviving points, so only black-box attacks tested them. "
+            f"the gradient vanishes on {flat} surviving points, so only estimates of it tested them. "
             f"{_ADAPTIVE} Give the rounding or thresholding step a straight-through gradient, or pass surrogate= with "
             "a copy that lacks it.",
         )
@@ -122,14 +128,16 @@ def _about_the_attacks(standings: Standings) -> Iterator[Caveat]:
 
 def _flat_survivors(standings: Standings) -> int:
     """Survivors with no gradient at the clean point or at a random one beside it."""
-    run, unmeasured = standings.run, np.flatnonzero(standings.standing & ~standings.measured)
+    run, rows, count = standings.run, standings.open_rows(), 0
     with seeded(run.options.seed):
-        for start in range(0, len(unmeasured), run.options.batch_size):
-            points = standings.points(unmeasured[start : start + run.options.batch_size])
-            search = MarginSearch(run.model.precise, points)
-            search.run([Round(targets=1, steps=1), Round(targets=1, steps=1, start="random")])
-            standings.flat[points.rows] = (search.flat & points.threat.movable).cpu().numpy()
-    return int(np.count_nonzero(standings.flat & standings.standing))
+        for start in range(0, len(rows), run.options.batch_size):
+            points = standings.points(rows[start : start + run.options.batch_size])
+            pairs = Pairs(run.model, points)
+            for descent in (_TRUE_STEP, _TRUE_STEP._replace(start=Start.RANDOM)):
+                flat = (~pairs.sloped & points.threat.movable).nonzero()[:, 0]
+                descent(run.model, pairs, flat, pairs.clean_gaps.argmin(1)[flat])
+            count += int((~pairs.sloped & points.threat.movable).sum())
+    return count
 
 
 def _about_an_unbounded_attack(standings: Standings) -> Iterator[Caveat]:
@@ -140,8 +148,8 @@ def _about_an_unbounded_attack(standings: Standings) -> Iterator[Caveat]:
     everywhere = ThreatModel(np.inf, _width(standings).expand(run.x.shape[1:])[None], standings.threat.box)
     with seeded(run.options.seed):
         search = MarginSearch(run.model, replace(standings.points(rows), threat=everywhere))
-        search.run(_UNBOUNDED_ROUNDS)
-    if survivors := ranks.from_first(int((search.margin > 0).sum())):
+        search.run(_UNBOUNDED_ROUNDS, first_look=_TRUE_STEP)
+    if survivors := ranks.from_first(int(search.pairs.standing().sum())):
         yield Caveat(
             Doubt.UNBOUNDED_FAILS,
             f"with no limit on eps, the gradient attack left {survivors} of {len(rows)} "

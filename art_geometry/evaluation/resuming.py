@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+import torch
 
 from art_geometry.adapter.decisions import Decisions
 from art_geometry.adapter.network import Network, defences
@@ -14,6 +15,8 @@ from art_geometry.geometry import ThreatModel
 from art_geometry.runtime.checkpoints import Checkpoint, architecture
 from art_geometry.runtime.randomness import seeded
 
+_UNCHANGED = ("standard", "transfer")  # since format version 1
+
 
 def saved_batches(
     options: Options,
@@ -22,26 +25,51 @@ def saved_batches(
     x: np.ndarray,
     labels: np.ndarray,
     threats: list[ThreatModel],
+    *,
+    whole_curve: bool,
 ) -> SavedBatches:
     if options.checkpoint is None:
-        return SavedBatches(None, None)
+        return SavedBatches(None, None, None)
     outputs, surrogate = network.outputs, options.surrogate
     model = [architecture(network.model), dict(network.model.state_dict()), defences(network.classifier)]
-    attacks = [list(options.attacks or ()), None if surrogate is None else dict(surrogate.model.state_dict())]
+    settings = [options.seed, options.mixed_precision is True, list(options.attacks or ())]
+    settings.append(None if surrogate is None else dict(surrogate.model.state_dict()))
     identity: dict[str, list[Any]] = {
         "model": [*model, outputs.kind, outputs.shift],
         "data set": [x, labels],
         "threat model": [[threat.norm, threat.radius, threat.box] for threat in threats],
-        "protocol": [options.protocol, options.seed, options.mixed_precision is True, *attacks],
+        "protocol": [options.protocol, options.budget, *settings],
     }
+    if whole_curve:
+        identity["threat model"].append("every radius")
     if options.constraints is not None:
         identity["threat model"].append(options.constraints)
 
     def in_version_1() -> dict[str, Any]:
         described = f"Outputs(kind={outputs.kind!r}, width={outputs.width}, shift={outputs.shift})"
+        protocol = "standard" if options.protocol == "thorough" else options.protocol  # the default, then and now
         with seeded(0):
-            return identity | {"model": [*model, described, network.predict(x)]}
+            return identity | {"model": [*model, described, network.predict(x)], "protocol": [protocol, *settings]}
 
     # A random model's logits say nothing about whether it is the same one.
     behaviour = None if decisions.random_model else decisions.sample_logits
-    return SavedBatches(Checkpoint(options.checkpoint, identity, in_version_1), behaviour)
+    checkpoint = Checkpoint(options.checkpoint, identity, in_version_1)
+    state = checkpoint.load()
+    if state is not None and "predicted" not in state:
+        state = _from_version_1(state, same_stages=options.protocol in _UNCHANGED and not decisions.random_model)
+    return SavedBatches(checkpoint, state, behaviour)
+
+
+def _from_version_1(state: dict[str, Any], *, same_stages: bool) -> dict[str, Any]:
+    """Its finished batches stand if the protocol still has the same stages. Otherwise its examples do."""
+    entries = [entry for of_stage in state["entries"].values() for entry in of_stage]
+    if same_stages:
+        for entry in entries:
+            entry["pair_margins"] = torch.empty(len(entry["points"]), 0)
+        return state
+    # Radii ran from the largest down, so a point's last example holds at the most radii.
+    inherited: dict[int, torch.Tensor] = {}
+    for entry in entries:
+        broken = entry["broken"][entry["kept"]]
+        inherited |= dict(zip(entry["points"][entry["broken"]].tolist(), entry["examples"][broken], strict=True))
+    return {"entries": {}, "inherited": inherited}

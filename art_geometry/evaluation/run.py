@@ -28,6 +28,7 @@ class Options:
 
     norm: Any
     protocol: str
+    budget: int | None
     mask: Any
     constraints: Constraints | None
     batch_size: int
@@ -45,6 +46,8 @@ class Options:
     def check(self, classifier: PyTorchClassifier) -> None:
         check_classifier(classifier)
         require_integer("batch_size", self.batch_size)
+        if self.budget is not None:
+            require_integer("budget", self.budget)
         require_integer("seed", self.seed, minimum=0)
         require_choice("mixed_precision", self.mixed_precision, ("auto", False, True))
         if not isinstance(self.attacks, list | tuple | None):

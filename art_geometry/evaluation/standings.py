@@ -15,7 +15,7 @@ from art_geometry.geometry import ThreatModel
 from art_geometry.runtime import ranks
 from art_geometry.runtime.chunks import in_chunks
 from art_geometry.runtime.randomness import seeded
-from art_geometry.search.stages import Points, Stage, StageKind, attempt
+from art_geometry.search.stages import Found, Points, Stage, StageKind, attempt
 
 
 @dataclass
@@ -36,8 +36,8 @@ class Standings:
         standing: Correctly classified, and not yet broken.
         settled: Known to be robust, from a larger radius.
         x_adv: Each broken point's example, and each other point's closest call.
-        margin: The smallest share of its clean margin to which any search has brought each point.
-        measured: Whether a gradient search has reported on each point, so that `flat` is known.
+        margins: For each point and rival class, the least share of its clean margin that any search has left.
+        progress: After each stage that broke a point: the passes spent so far, and the points left standing.
     """
 
     def __init__(self, run: Run, threat: ThreatModel, settled: np.ndarray | None = None) -> None:
@@ -45,21 +45,25 @@ class Standings:
         self.standing = run.predicted == run.labels
         self.settled = np.zeros(n, bool) if settled is None else settled
         self.x_adv = np.array(run.x, run.network.numpy_dtype, order="C")
-        self.broken_by, self.margin = np.full(n, "", object), np.ones(n)
-        self.failed, self.flat, self.measured = run.predicted < 0, np.zeros(n, bool), self.settled.copy()
+        self.broken_by, self.failed = np.full(n, "", object), run.predicted < 0
+        self.margins = np.ones((n, run.network.nb_classes), np.float32)
+        self.margins[np.arange(n), run.labels] = np.inf
+        self.progress = [(0, int(self.standing.sum()))]
         self.tallies: dict[str, Tally] = {}
         self.broken_by_kind = dict.fromkeys(StageKind, 0)
 
     def points(self, rows: np.ndarray) -> Points:
         return points_of(self.run.network, self.run.x, self.run.labels, self.threat, rows)
 
+    def given(self, name: str, examples: np.ndarray) -> Stage:
+        """Whatever a stage proposes is projected, so examples from any radius can be handed in as they are."""
+        return Stage(name, StageKind.GIVEN, lambda _, points: Found(self.run.network.tensor(examples[points.rows])))
+
     def open_rows(self) -> np.ndarray:
         return np.flatnonzero(self.standing & ~self.settled)
 
-    def nearest_first(self) -> np.ndarray:
-        """The open rows, by the share of their margin that is left."""
-        rows = self.open_rows()
-        return rows[np.argsort(self.margin[rows], kind="stable")]
+    def passes(self) -> int:
+        return sum(tally.forward_passes + tally.gradient_passes for tally in self.tallies.values())
 
     def attack(self, stage: Stage, rows: np.ndarray | None = None, *, batch_size: int | None = None) -> np.ndarray:
         """Runs `stage` on `rows` (by default all open ones) and returns those that fell."""
@@ -80,14 +84,20 @@ class Standings:
                     self._enter(stage, entry)
                     saved.add(entry)
                 progress.update(len(batch))
-        return rows[~self.standing[rows]]
+        fallen = rows[~self.standing[rows]]
+        if len(fallen):
+            self.progress.append((self.passes(), int(self.standing.sum())))
+        return fallen
 
     def _attack_part(self, stage: Stage, rows: np.ndarray, part: slice) -> Entry:
         run, rows = self.run, rows[part]
         start, before = time.perf_counter(), replace(run.network.passes)
-        with seeded(hash((run.options.seed, len(self.tallies), int(rows[0]))) % 2**32):
+        with seeded(hash((run.options.seed, run.saved.stage_number, int(rows[0]))) % 2**32):
             result = attempt(stage, run.model, self.points(rows), run.decisions.verdicts)
-        kept, after = result.broken | (result.margin < self.margin[rows]), run.network.passes
+        kept, after = (
+            result.broken | (result.pair_margins.min(1, initial=np.inf) < self.margins[rows].min(1)),
+            run.network.passes,
+        )
         seconds = (time.perf_counter() - start) / ranks.count()
         cost = np.array([after.forward - before.forward, after.gradient - before.gradient, seconds])
         return result._asdict() | {"points": rows, "kept": kept, "examples": result.examples[kept], "cost": cost}
@@ -97,9 +107,8 @@ class Standings:
         self.standing[fallen], self.broken_by[fallen] = False, stage.name
         self.x_adv[rows[entry["kept"]]] = entry["examples"]
         self.failed[rows] |= entry["failed"]
-        self.flat[rows] |= entry["flat"]
-        self.measured[rows] |= ~np.isnan(entry["margin"]) & (stage.kind is StageKind.GRADIENT)
-        self.margin[rows] = np.fmin(self.margin[rows], entry["margin"])
+        if entry["pair_margins"].size:
+            self.margins[rows] = np.fmin(self.margins[rows], entry["pair_margins"])
         self.broken_by_kind[stage.kind] += len(fallen)
         tally, (forward, gradient, seconds) = self.tallies.setdefault(stage.name, Tally()), entry["cost"].tolist()
         tally.attacked += len(rows)

@@ -13,7 +13,6 @@ import torch
 from art_geometry import __version__
 from art_geometry.adapter.network import Network
 from art_geometry.evaluation.caveats import eps_share
-from art_geometry.evaluation.protocols import Findings
 from art_geometry.evaluation.standings import Standings
 from art_geometry.evaluation.tables import is_table, shortest, shrink_examples, threat_record
 from art_geometry.reporting.caveats import Caveat
@@ -23,7 +22,7 @@ from art_geometry.runtime import ranks
 GALLERY_SIZE = 12
 
 
-def to_report(standings: Standings, findings: Findings, warnings: list[Caveat], seconds: float) -> Report:
+def to_report(standings: Standings, title: str, warnings: list[Caveat], seconds: float) -> Report:
     run, threat, broken = standings.run, standings.threat, standings.broken_by != ""
     network, options = run.network, run.options
     name, class_names = options.name, options.class_names
@@ -37,9 +36,10 @@ def to_report(standings: Standings, findings: Findings, warnings: list[Caveat], 
     inputs, examples = np.array(run.x[shown], network.numpy_dtype), x_adv[shown]
     predictions = run.decisions.predictions(examples)
     confidences = [_confidence(network, inputs, run.predicted[shown]), _confidence(network, examples, predictions)]
+    progress = [*standings.progress, (standings.passes(), int(standings.standing.sum()))]
     return Report(
         name=type(network.classifier.model).__name__ if name is None else str(name),
-        protocol=findings.title,
+        protocol=title,
         norm=threat.norm,
         eps=shortest(threat.radius.max().cpu().numpy()),
         eps_share=eps_share(standings),
@@ -57,11 +57,12 @@ def to_report(standings: Standings, findings: Findings, warnings: list[Caveat], 
         gallery_predictions=predictions,
         gallery_confidences=np.stack(confidences, 1),
         attacks={name: asdict(tally) for name, tally in standings.tallies.items()},
-        audit=None if findings.audit is None else asdict(findings.audit),
+        audit=None,
         warnings=warnings,
         seconds=ranks.from_first(seconds),
         settings={
             "protocol": options.protocol,
+            "budget": options.budget and int(options.budget),
             "uniform_eps": bool(threat.radius.min() == threat.radius.max()),
             "seed": int(options.seed),
             "batch_size": int(options.batch_size),
@@ -75,7 +76,7 @@ def to_report(standings: Standings, findings: Findings, warnings: list[Caveat], 
         versions=dict(_versions()),
         threat=threat_record(run, threat),
         provenance={},
-        progress=[],
+        progress=[[passes / len(x_adv), left / len(x_adv)] for passes, left in progress],
     )
 
 

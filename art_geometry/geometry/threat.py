@@ -42,6 +42,10 @@ class ThreatModel:
         """Whether each row may change at all."""
         return self.radius.flatten(1).any(1)
 
+    def relaxed(self) -> ThreatModel:
+        """The set in which short steps can move. It is this one, unless features have to be rounded."""
+        return self
+
     def scaled(self, factor: float | Tensor) -> ThreatModel:
         return replace(self, radius=self.radius * factor)
 
@@ -67,14 +71,18 @@ class ThreatModel:
         if self.norm == 1:
             room = torch.where(direction > 0, high - x_adv, x_adv - low).clamp_min(0)
             return self.radius * _fill_greedily(direction, self._in_radii(room))
-        # Pushing against an active bound would waste a part of the step's length.
-        free = direction.clamp_min(0) * (x_adv < high) + direction.clamp_max(0) * (x_adv > low)
-        return self.radius * vectors.steepest(free, self.norm)
+        return self.radius * vectors.steepest(self._free_part(x_adv, direction), self.norm)
 
     def step(self, x: Tensor, x_adv: Tensor, direction: Tensor, length: Tensor | float) -> Tensor:
         """One of several steps from `x_adv`, of `length` radii."""
         if self.norm == torch.inf:
             return direction.sign().mul_(length * self.radius)
+        if self.norm == 2 and self.box is not None:
+            # Features at a bound take none of the step's length, but keep pushing: else projection would pull them off.
+            free = self._free_part(x_adv, direction := vectors.rescaled(direction))
+            size = vectors.per_row(vectors.length(free), x)
+            pushing = torch.where(x_adv == x, free, direction)
+            return length * self.radius * torch.where(size > 0, pushing / size, 0).clamp(-1, 1)
         if self.norm != 1:
             return length * self.ascent(x_adv, direction)
         # L1 ascent would move a single feature and then lose it to the projection, so head for the best corner.
@@ -111,6 +119,11 @@ class ThreatModel:
         if self.norm == torch.inf:
             return self.radius * torch.empty_like(x).uniform_(-1, 1)
         return self.radius * vectors.unit(torch.randn_like(x) * (self.radius > 0), self.norm)
+
+    def _free_part(self, x_adv: Tensor, direction: Tensor) -> Tensor:
+        """Pushing against an active bound would waste a part of a step's length."""
+        assert self.box is not None
+        return direction * torch.where(direction > 0, x_adv < self.box[1], x_adv > self.box[0])
 
     def _in_radii(self, delta: Tensor) -> Tensor:
         return delta * torch.where(self.radius > 0, 1 / self.radius, 0)

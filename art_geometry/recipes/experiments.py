@@ -34,14 +34,14 @@ def _evaluate(run: Run, classifier: PyTorchClassifier, name: str, points: int | 
 
 def _counts(report: Report) -> dict[str, Any]:
     titles = [warning.kind.value for warning in report.warnings]
-    return {"robust": [int(report.robust.sum()), len(report.robust)], "audit": report.audit, "warnings": titles}
+    return {"robust": [int(report.robust.sum()), len(report.robust)], "warnings": titles}
 
 
 def _white_box(norm: float, eps: float, run: Run, classifier: PyTorchClassifier, name: str) -> Any:
     if run.options.schedule == "full":
-        return _counts(_evaluate(run, classifier, name, norm=norm, eps=eps))
+        return _counts(_evaluate(run, classifier, name, norm=norm, eps=eps, protocol="standard"))
     fast = _evaluate(run, classifier, name, norm=norm, eps=eps, protocol="fast")
-    standard = _evaluate(run, classifier, f"{name}.check", CHECKED_POINTS, norm=norm, eps=eps)
+    standard = _evaluate(run, classifier, f"{name}.check", CHECKED_POINTS, norm=norm, eps=eps, protocol="standard")
     check = {"fast": int(fast.robust[:CHECKED_POINTS].sum()), "standard": int(standard.robust.sum())}
     return _counts(fast) | {"check": check | {"points": len(standard.robust)}}
 

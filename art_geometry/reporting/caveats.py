@@ -13,6 +13,7 @@ class Doubt(Enum):
     CONSTANT_PREDICTOR = "Constant predictor"
     LABELS_MISMATCH = "Labels do not match"
     RANDOMIZED = "Randomized model"
+    DYNAMIC = "Gradient steps at inference"
     NON_FINITE = "Non-finite values"
     EPS_SCALE = "Scale of eps"
     ZERO_GRADIENTS = "Zero gradients"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -25,9 +25,23 @@ class RobustnessCurve:
 
     Attributes:
         reports: One `Report` for each radius, in ascending order.
+        distances: If no `eps` was given, the length of each point's smallest change found. It is 0 for a misclassified
+            point, and infinite for one that nothing flipped.
     """
 
     reports: list[Report]
+    distances: np.ndarray | None = None
+
+    @property
+    def median_distance(self) -> float:
+        """The median of `distances` over the correctly classified points."""
+        correct = self._distances()[self.reports[0].correct]
+        return float(np.median(correct)) if len(correct) else 0.0
+
+    def accuracy_at(self, eps: float | np.ndarray) -> Any:
+        """The robust accuracy at any radius or radii, from `distances`."""
+        distances = np.sort(self._distances())
+        return 1 - np.searchsorted(distances, eps, side="right") / len(distances)
 
     @property
     def eps(self) -> np.ndarray:
@@ -58,16 +72,25 @@ class RobustnessCurve:
         """Draw the curve with its 95% band, on `axes` or on a new figure."""
         from art_geometry.reporting.plots import curves
 
-        return curves([self.reports], axes)
+        figure = curves([self.reports], axes)
+        if self.distances is not None:
+            line, radii = (axes or figure.axes[0]).lines[-1], np.unique([0, *self.distances[self.distances < np.inf]])
+            line.set(data=(radii, self.accuracy_at(radii)), drawstyle="steps-post", marker="", clip_on=True)
+        return figure
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write all the reports as versioned JSON."""
-        storage.write_text(path, storage.dumps("curve", {"reports": [r._content() for r in self.reports]}), overwrite)
+        content = {"reports": [report._content() for report in self.reports], "distances": self.distances}
+        storage.write_text(path, storage.dumps("curve", content), overwrite)
 
     @classmethod
     def load(cls, path: PathLike) -> RobustnessCurve:
         """Read what `save` wrote."""
-        return storage.load(path, "curve", lambda content: cls([Report._from_content(r) for r in content["reports"]]))
+
+        def build(content: dict[str, Any]) -> RobustnessCurve:
+            return cls([Report._from_content(report) for report in content["reports"]], content.get("distances"))
+
+        return storage.load(path, "curve", build)
 
     def save_html(self, path: PathLike, *, gate: GateResult | None = None, overwrite: bool = False) -> None:
         """Write one self-contained page with the curve, the warnings and a grid of examples."""
@@ -75,10 +98,16 @@ class RobustnessCurve:
 
         storage.write_text(path, page(self.reports, self.warnings, gate), overwrite)
 
+    def _distances(self) -> np.ndarray:
+        if self.distances is None:
+            raise ValueError("This curve has no distances. Call robustness_curve with no eps.")
+        return self.distances
+
     def _heading(self) -> str:
         report = self.reports[-1]
         clean = "" if report.own_labels else f", clean accuracy {report._accuracies()[0]}"
-        return f"{len(report.labels)} points{clean}. Protocol: {report.protocol}"
+        median = "" if self.distances is None else f", median smallest change {self.median_distance:.4g}"
+        return f"{len(report.labels)} points{clean}{median}. Protocol: {report.protocol}"
 
     def _table(self) -> Table:
         rows = [[r._radius(), r._accuracies()[1], f"{r.seconds:.1f}"] for r in self.reports]

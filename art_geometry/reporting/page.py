@@ -68,6 +68,7 @@ def page(reports: list[Report], warnings: Sequence[Caveat], gate: GateResult | N
         ],
         settings=_settings(report),
         attacks=report._attack_table(),
+        progress=report._progress_table(),
     )
     return encodable(html)
 

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 POINT_FIELDS = ("ids", "labels", "predicted", "outcome", "broken_by")
 GALLERY_FIELDS = ("gallery", "gallery_inputs", "gallery_examples", "gallery_predictions", "gallery_confidences")
 _CLASSES_SHOWN = _CHANGES_SHOWN = 10
+_PROGRESS_STEPS = 7
 _SKEWED_RATIO = 2  # of the largest class to the smallest
 
 
@@ -56,7 +57,8 @@ class Report:
         broken_by: The attack that broke each point, or "".
         x_adv: The checked example of each broken point, and the input itself for the others. None if not kept.
         attacks: For each attack in order: `attacked`, `broken`, `forward_passes`, `gradient_passes` and `seconds`.
-        audit: For the fast protocol: points `audited` and `broken`, and why it `escalated`, if it did.
+        progress: How the figure fell: pairs of the passes spent per point and the accuracy left by then.
+        audit: None, except in a version 1 file of the fast protocol, where it holds that protocol's audit.
         warnings: Reasons to doubt the figure, each with the next step.
         threat: The whole threat model: `radius`, `box`, `grid`, `flip_from`, and a table's `columns` and constraints.
         provenance: The `date`, the `data`, the `preprocessing`, and hashes of the weights and the inputs.
@@ -234,7 +236,13 @@ class Report:
         return facts
 
     def _tables(self) -> list[Table]:
-        tables = [self._accuracy_table(), self._attack_table(), self._class_table(), self._change_table()]
+        tables = [
+            self._accuracy_table(),
+            self._attack_table(),
+            self._progress_table(),
+            self._class_table(),
+            self._change_table(),
+        ]
         return [table for table in tables if table.rows]
 
     def _accuracy_table(self) -> Table:
@@ -261,6 +269,14 @@ class Report:
                 [name, *passes[:2], f"{left / len(self.labels):.1%}", *passes[2:], f"{counts['seconds']:.1f}"]
             )
         return Table(["Attack", "Attacked", "Broken", "Left", "Gradients", "Forward passes", "Seconds"], attacks)
+
+    def _progress_table(self) -> Table:
+        """At a few steps, each a third of the next."""
+        total = self.progress[-1][0] if self.progress else 0
+        steps = [total / 3**power for power in reversed(range(_PROGRESS_STEPS))] if total else []
+        reached = {max(pair for pair in map(tuple, self.progress) if pair[0] <= step) for step in steps}
+        rows = [[f"{passes:,.0f}", f"{left:.1%}"] for passes, left in sorted(reached)]
+        return Table(["Passes per point", "Left"], rows)
 
     def _class_table(self) -> Table:
         per_class = self.per_class

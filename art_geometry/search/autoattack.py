@@ -24,11 +24,12 @@ _SILENT = logging.Logger(__name__, logging.CRITICAL)
 
 
 class Member(NamedTuple):
-    """`attribute` is the attack's name on pyautoattack's ensemble."""
+    """`attribute` is the attack's name on pyautoattack's ensemble, and `passes` about what a survivor costs."""
 
     name: str
     kind: StageKind
     attribute: str
+    passes: int
     loss: str = "ce"
     targeted: bool = False
 
@@ -46,18 +47,16 @@ class Member(NamedTuple):
         attack.logger = _SILENT
         if self.targeted:
             attack.n_target_classes = min(attack.n_target_classes, model.nb_classes - 1)
-        # On a random model the last misclassified iterate is a lucky draw; the one of highest loss is not.
-        options = {"best_loss": True} if randomized else {}
         with seeded(seed), torch.no_grad():  # pyautoattack reseeds the global generators
-            examples = _perturb_of(attack)(attack, cube.encode(x), points.labels, **options)
+            examples = _perturb_of(attack)(attack, cube.encode(x), points.labels)
         return Found(cube.decode(examples), failed=cube.failed)
 
 
-APGD_CE = Member("APGD-CE", StageKind.GRADIENT, "apgd")
-APGD_DLR = Member("APGD-DLR", StageKind.GRADIENT, "apgd", loss="dlr")
-APGD_T = Member("APGD-T", StageKind.GRADIENT, "apgd_targeted", targeted=True)
-FAB_T = Member("FAB-T", StageKind.LAST_GRADIENT, "fab", targeted=True)
-SQUARE = Member("Square", StageKind.BLACK_BOX, "square")
+APGD_CE = Member("APGD-CE", StageKind.GRADIENT, "apgd", passes=100)
+APGD_DLR = Member("APGD-DLR", StageKind.GRADIENT, "apgd", passes=100, loss="dlr")
+APGD_T = Member("APGD-T", StageKind.GRADIENT, "apgd_targeted", passes=900, targeted=True)
+FAB_T = Member("FAB-T", StageKind.LAST_GRADIENT, "fab", passes=1800, targeted=True)
+SQUARE = Member("Square", StageKind.BLACK_BOX, "square", passes=5000)
 
 
 def covers(threat: ThreatModel) -> bool:

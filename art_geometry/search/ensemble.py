@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 from art_geometry.geometry import ThreatModel
 from art_geometry.search import autoattack
-from art_geometry.search.margin import LONG, SHORT, MarginSearch, Round
+from art_geometry.search.descent import Descent, Start
+from art_geometry.search.margin import THROUGH, USUAL_RIVALS, MarginSearch, Round
 from art_geometry.search.model import SearchModel
-from art_geometry.search.square import square_search
 from art_geometry.search.stages import Found, Points, Stage, StageKind
 from art_geometry.search.unit_cube import has_scalar_range
+from art_geometry.search.windows import Windows
 
-_EVERY_PAIR = (Round(targets=9, steps=100, start="random"), Round(targets=9, steps=100, stride=1, reach=2))
-_WINDOW_QUERIES = 5000
+_EVERY_PAIR = tuple(Round(Descent(steps=100, start=Start.RANDOM, reach=reach), USUAL_RIVALS) for reach in (1, 2))
+_WINDOWS = (
+    Round(Windows(steps=200), USUAL_RIVALS),
+    Round(Windows(steps=800), rivals=2),
+    Round(Windows(steps=1600, start=Start.BEST)),
+)
 
 
 class Ensemble(NamedTuple):
@@ -36,14 +40,13 @@ def margin_stage(
 
 def full_ensemble(nb_classes: int, threat: ThreatModel, seed: int, *, randomized: bool = False) -> Ensemble:
     """AutoAttack where it can express the threat model, and our own searches at a like budget where it cannot."""
-    margin = margin_stage("margin", SHORT + LONG, stop_at_flip=not randomized)
+    margin, windows = margin_stage("margin", THROUGH), margin_stage("window search", _WINDOWS, StageKind.BLACK_BOX)
     if not autoattack.covers(threat):
-        long = margin_stage("margin (long)", _EVERY_PAIR, StageKind.LAST_GRADIENT, stop_at_flip=not randomized)
-        windows = Stage("window search", StageKind.BLACK_BOX, partial(square_search, steps=_WINDOW_QUERIES))
+        long = margin_stage("margin (long)", _EVERY_PAIR, StageKind.LAST_GRADIENT)
         return Ensemble("margin and window searches", [margin, long, windows])
     stages = [member.stage(seed, randomized=randomized) for member in autoattack.members(nb_classes, randomized)]
-    if randomized:
-        return Ensemble("AutoAttack, randomized version", stages)
+    if randomized:  # the authors' version has no attack that survives a saturated loss or a hidden gradient
+        return Ensemble("AutoAttack's randomized version with margin and window searches", [margin, *stages, windows])
     # Without APGD-T, or blind to the box, the ensemble is weaker than the one its authors tested.
     if nb_classes < autoattack.LEAST_CLASSES_FOR_TARGETS or not has_scalar_range(threat):
         return Ensemble("standard AutoAttack with a margin search", [*stages[:-1], margin, stages[-1]])

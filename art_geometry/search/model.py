@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -12,8 +12,8 @@ from torch import Tensor
 
 from art_geometry.geometry.jacobians import Linearization
 from art_geometry.runtime.chunks import in_chunks
-from art_geometry.runtime.gates import gate_rules
 from art_geometry.runtime.precision import rounding
+from art_geometry.runtime.randomness import draw_seed, seeded
 from art_geometry.runtime.speedups import MixedPrecision, QuickForward, Workload, in_bfloat16, in_full_precision
 from art_geometry.runtime.switch import Speedup, allowed_speedups
 from art_geometry.runtime.trial import Trial
@@ -21,6 +21,7 @@ from art_geometry.search.soft_gates import SoftGates
 
 # The check sees only a few rows, and a margin holds the errors of two logits.
 _ERROR_HEADROOM = 4
+AVERAGED_DRAWS = 8
 
 
 @dataclass
@@ -38,6 +39,9 @@ class SearchModel:
     Attributes:
         unit: The size of the input's range, per feature.
         full_precision: The same model without bfloat16, if this one uses it.
+        is_random: Whether the logits vary between calls.
+        draws: How many passes each result is the mean of.
+        draw_seed: If set, each call makes the same draws, so that two inputs can be compared.
     """
 
     trial: Trial
@@ -47,12 +51,24 @@ class SearchModel:
     passes: Passes
     mixed_precision: MixedPrecision = False
     full_precision: SearchModel | None = None
+    is_random: bool = False
+    draws: int = 1
+    draw_seed: int | None = None
 
-    @classmethod
-    def of(cls, trial: Trial, workload: Workload, unit: Tensor, passes: Passes, mixed: MixedPrecision) -> SearchModel:
-        precise = cls(trial, in_full_precision(trial, workload), workload, unit, passes)
-        halved = in_bfloat16(trial, workload, precise.forward, mixed)
-        return precise if halved is None else cls(trial, halved, workload, unit, passes, mixed, precise)
+    def with_bfloat16(self, wanted: MixedPrecision) -> SearchModel:
+        halved = in_bfloat16(self.trial, self.workload, self.forward, wanted)
+        return self if halved is None else replace(self, forward=halved, mixed_precision=wanted, full_precision=self)
+
+    @cached_property
+    def averaged(self) -> SearchModel:
+        """For a random model, the mean over several draws."""
+        if not self.is_random:
+            return self
+        precise = None if self.full_precision is None else self.full_precision.averaged
+        return replace(self, draws=AVERAGED_DRAWS, full_precision=precise)
+
+    def with_common_draws(self) -> SearchModel:
+        return replace(self, draw_seed=draw_seed()) if self.is_random else self
 
     @property
     def precise(self) -> SearchModel:
@@ -75,25 +91,32 @@ class SearchModel:
     @property
     def chunk_size(self) -> int:
         # bfloat16 halves the tensors, apart from those of the first layer.
-        return self.trial.chunk_size if self.full_precision is None else self.trial.chunk_size * 3 // 2
+        size = self.trial.chunk_size if self.full_precision is None else self.trial.chunk_size * 3 // 2
+        return max(1, size // self.draws)
 
     @cached_property
     def has_gates(self) -> bool:
-        gates = gate_rules(lambda a, gate, inplace: a)
-        return self.trial.differentiable and any(call.function in gates for call in self.trial.calls)
+        return self.trial.differentiable and any(call.function in self._soft_gates.rules for call in self.trial.calls)
 
     def uncertainty(self, logits: Tensor) -> Tensor:
         """How far each row's margin may be from the one that the plain model gives."""
-        share = max(rounding(logits.device, logits.dtype), _ERROR_HEADROOM * self.forward.logit_error)
-        return share * logits.nan_to_num(nan=0, posinf=0, neginf=0).abs().amax(1)
+        # ART's predict returns float32, whatever the model computes in.
+        share = max(rounding(logits.device, torch.float32), _ERROR_HEADROOM * self.forward.logit_error)
+        return share * logits.nan_to_num(nan=0, posinf=0, neginf=0).abs().amax(-1)
 
     def __call__(self, x: Tensor) -> Tensor:
         if x.requires_grad and torch.is_grad_enabled():
-            self.passes.gradient += len(x)
+            self.passes.gradient += len(x) * self.draws
         else:
-            self.passes.forward += len(x)
-        parts = list(in_chunks(lambda rows: self.forward(x[rows]), len(x), self.chunk_size))
+            self.passes.forward += len(x) * self.draws
+        run = self.forward if self.draws == 1 else self._mean_of_draws
+        parts = list(in_chunks(lambda rows: run(x[rows]), len(x), self.chunk_size))
         return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _mean_of_draws(self, x: Tensor) -> Tensor:
+        # One call for each draw, since a model may share a draw among the rows of a batch.
+        with nullcontext() if self.draw_seed is None else seeded(self.draw_seed):
+            return torch.stack([self.forward(x) for _ in range(self.draws)]).mean(0)
 
     def gradient(
         self, x: Tensor, slope: Callable[[Tensor], Tensor], *, sharpness: float | None = None

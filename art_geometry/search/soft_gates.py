@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,18 +14,29 @@ from art_geometry.geometry import vectors
 from art_geometry.runtime.gates import Gate, gate_rules
 from art_geometry.runtime.interception import Interception
 
+_STAIRCASES = [getattr(owner, name) for owner in (torch, Tensor) for name in ("round", "floor", "ceil", "trunc")]
+
 
 class SoftGates(Interception):
-    """Each gate's slope becomes ``sigmoid(sharpness * a / rho)``, with rho the row's root mean square of a."""
+    """Each gate's slope becomes ``sigmoid(sharpness * a / rho)``, with rho the row's root mean square of a.
+
+    Rounding, which is a row of steps, gets a slope of 1.
+    """
 
     sharpness = 1.0
 
     def __init__(self) -> None:
-        super().__init__(gate_rules(partial(_soften, self)), keep_activations=True)
+        self.rules = {**gate_rules(partial(_soften, self)), **dict.fromkeys(_STAIRCASES, _straight_through)}
+        super().__init__(self.rules, keep_activations=True)
 
 
 def _soften(mode: SoftGates, a: Tensor, gate: Gate, inplace: bool) -> Tensor:
     return _SoftGate.apply(a, gate, inplace, mode.sharpness) if a.ndim > 1 else gate(a, inplace=inplace)
+
+
+def _straight_through(proceed: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    output = proceed(input, *args, **kwargs)
+    return output.detach() + (input - input.detach()) if input.requires_grad else output
 
 
 class _SoftGate(Function):

@@ -34,15 +34,17 @@ class Found(NamedTuple):
 
     Attributes:
         x_adv: Its best point.
-        margin: The margin left there over the clean one, which is at most 0 once flipped.
+        margin: The share of its margin that is left there, which is negative once flipped.
         failed: Whether the search met a non-finite value.
         flat: Whether every gradient was zero.
+        pair_margins: That share for each rival class, at its least.
     """
 
     x_adv: Tensor
     margin: Tensor | None = None
     failed: Tensor | None = None
     flat: Tensor | None = None
+    pair_margins: Tensor | None = None
 
 
 class StageKind(Enum):
@@ -59,13 +61,12 @@ class Stage(NamedTuple):
 
 
 class Attempt(NamedTuple):
-    """A verified `Found`, on the host. `margin` is NaN where the search does not tell."""
+    """A verified `Found`, on the host. `pair_margins` has no columns if the search does not tell them."""
 
     examples: np.ndarray
     broken: np.ndarray
     failed: np.ndarray
-    flat: np.ndarray
-    margin: np.ndarray
+    pair_margins: np.ndarray
 
 
 # From examples and labels to which are misclassified, and which gave no prediction.
@@ -95,8 +96,6 @@ def _verified(found: Found, points: Points, verdicts: Verdicts) -> Attempt:
     valid = (finite & threat.contains(x, examples)).cpu().numpy()
     on_host = examples.cpu().numpy()
     wrong, undefined = verdicts(on_host, points.labels.cpu().numpy())
-    failed, flat = (
-        np.zeros(len(x), bool) if flags is None else flags.cpu().numpy() for flags in (found.failed, found.flat)
-    )
-    margin = np.full(len(x), np.nan) if found.margin is None else found.margin.cpu().numpy().astype(np.float64)
-    return Attempt(on_host, wrong & valid, failed | undefined | ~valid, flat, margin)
+    failed = np.zeros(len(x), bool) if found.failed is None else found.failed.cpu().numpy()
+    margins = np.empty((len(x), 0), np.float32) if found.pair_margins is None else found.pair_margins.cpu().numpy()
+    return Attempt(on_host, wrong & valid, failed | undefined | ~valid, margins.astype(np.float32))

@@ -106,7 +106,7 @@ def examples_from(
     attack: EvasionAttack, trainee: Trainee, shape: tuple[int, ...], ratio: float, ramp: float, mask: Any
 ) -> ATRMExamples | ForeignExamples:
     """`mask` is a tensor shaped like a threat model's radius, or None."""
-    if type(attack) is not ATRMAttack or attack.estimator is not trainee.network.classifier:
+    if type(attack) is not ATRMAttack or attack.minimal or attack.estimator is not trainee.network.classifier:
         return ForeignExamples(trainee.network, attack, ratio, ramp, mask)
     examples = atrm_examples(attack, trainee, shape, ratio=ratio, ramp=ramp)
     return examples if mask is None else replace(examples, threat=examples.threat.scaled(mask))
