@@ -94,6 +94,12 @@ def test_mistakes_name_the_column(options, message):
         ag.evaluate(classifier(), **{"x": TABLE, "y": LABELS, "eps": 1} | options | QUIET)
 
 
+def test_a_category_whose_eps_allows_no_switch_is_named():
+    attack = ag.MarginAttack(classifier(), 2, EPS | {"job": 1}, constraints=CONSTRAINTS, verbose=False)
+    with pytest.warns(UserWarning, match="3 features, such as column 'job_clerk', cannot change"):
+        assert (attack.generate(TABLE[:9])[:, 4:] == TABLE[:9][JOBS]).all(axis=None)
+
+
 def test_l2_examples_on_a_grid_survive_being_saved_as_bytes():
     x, y, model = np.round(digits()[2][:80] * 255) / np.float32(255), digits()[3][:80], digits_classifier()
     free = ag.evaluate(model, x, y, eps=0.4, norm=2, **QUIET)

@@ -3,6 +3,7 @@
 import tracemalloc
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
@@ -88,6 +89,7 @@ def test_a_normalized_range_is_asked_for_and_then_changes_nothing():
         ({"x": loader(), "y": Y}, "leave y out"),
         ({"x": loader(), "eps": np.full(60, 0.1)}, "With a loader, eps"),
         ({"x": loader(X[:0], Y[:0])}, "no rows"),
+        ({"x": pd.DataFrame(255 * X.reshape(60, 64))}, "from 0 to 255"),
         ({"x": X, "y": Y.astype(str)}, "Pass class_names"),
         ({"x": X, "y": Y * 0, "flip_from": 3}, "No point is of the class 3"),
         ({"x": X * 0, "y": Y, "eps": 0.5 / 255, "constraints": ag.Constraints(grid=1 / 255)}, "no input could change"),
@@ -150,3 +152,4 @@ def test_a_saved_table_report_holds_the_whole_threat_model(tmp_path):
     loaded.save_html(tmp_path / "page.html")
     assert "<td>age</td><td>3</td><td>can only rise, whole numbers</td>" in (tmp_path / "page.html").read_text()
     assert "L-infinity by column" in str(loaded) and ag.Gate(baseline=loaded).check(report)
+    assert "FAILED  clean accuracy is unknown" in str(ag.Gate(clean=0.5).check(report))

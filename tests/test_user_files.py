@@ -1,10 +1,12 @@
 """Folders of photos, hub models and CSV files, as users have them."""
 
+import io
 import json
 import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
@@ -119,8 +121,8 @@ def test_bad_photos_are_named():
 
 
 def test_a_csv_file_gives_exactly_the_rows_that_can_be_flipped():
-    Path("table.csv").write_text(CSV)
-    Path("threat.json").write_text(json.dumps({"eps": EPS, **RULES}))
+    pd.read_csv(io.StringIO(CSV)).iloc[:, ::-1].assign(remark="seen").to_csv("table.csv", index=False)
+    Path("threat.json").write_text(json.dumps({"columns": list(TABLE), "eps": EPS, **RULES}))
     line = "tests.credit:scorer --data table.csv --labels decision --classes refused approved --threat threat.json"
     report = evaluate(f"{line} --name credit")
     assert (report.robust == ~can_flip(TABLE, np.inf)).all() and (report.name, report.ids[0]) == ("credit", "line 2")

@@ -12,6 +12,7 @@ from art.estimators.classification import PyTorchClassifier
 
 _BLOCK_VALUES = 2**20
 BOX_ROUNDING = 1e-6
+_SMALLEST_IMAGE = 64  # pixels
 
 
 def as_numeric(value: Any, name: str) -> np.ndarray:
@@ -45,6 +46,13 @@ def blocks(x: np.ndarray) -> Iterator[np.ndarray]:
     """`x` in pieces small enough for temporaries of their size not to matter."""
     rows = max(1, _BLOCK_VALUES * len(x) // max(x.size, 1))
     return (x[start : start + rows] for start in range(0, len(x), rows))
+
+
+def may_be_pixels(x: np.ndarray) -> bool:
+    """Flattened pixels, left at their saved scale, would make a model for [0, 1] look robust."""
+    if x.dtype == np.uint8 and x.max() > 127:
+        return True
+    return bool(x[0].size >= _SMALLEST_IMAGE and x.min() >= 0 and 1 < x.max() <= 255)
 
 
 def check_inputs(classifier: PyTorchClassifier, x: Any, name: str = "x", *, allow_empty: bool = False) -> np.ndarray:

@@ -12,10 +12,12 @@ import torch
 
 from art_geometry.adapter.arrays import as_numeric
 from art_geometry.adapter.network import Network
-from art_geometry.adapter.schema import NO_SCHEMA, Schema
+from art_geometry.adapter.schema import NO_SCHEMA, Schema, is_named
 from art_geometry.geometry import ThreatModel
-from art_geometry.geometry.constrained import STEP_TOLERANCE, ConstrainedThreat
+from art_geometry.geometry.constrained import ConstrainedThreat
 from art_geometry.search.stages import Points
+
+_ROUNDING = 4e-7
 
 
 def parse_norm(norm: Any) -> float:
@@ -48,6 +50,8 @@ def per_feature(value: Any, name: str, shape: tuple[int, ...]) -> np.ndarray:
 def radii(
     network: Network, value: Any, name: str, mask: Any, shape: tuple[int, ...], schema: Schema = NO_SCHEMA
 ) -> torch.Tensor:
+    for column, entry in value.items() if is_named(value) else ():
+        non_negative(entry, f"{name} of {column!r}")
     radius = network.tensor(per_feature(schema.by_position(value, name), name, shape))
     if mask is None:
         return radius
@@ -70,7 +74,9 @@ def check_room(threat: ThreatModel, schema: Schema) -> None:
     if not isinstance(threat, ConstrainedThreat):
         return
     radius = threat.radius.amax(0).expand_as(threat.rules.step)
-    stuck = (radius > 0) & (radius < threat.rules.step * (1 - STEP_TOLERANCE))
+    # A switch of category moves two columns, which share the budget.
+    least = torch.where(threat.rules.grouped, 2 ** (1 / threat.norm), threat.rules.step)
+    stuck = (radius > 0) & (radius < least * (1 - _ROUNDING))
     if stuck.any() and (stuck == (radius > 0)).all():
         raise ValueError("eps is under one step of the constraints everywhere, so no input could change. Raise eps.")
     if stuck.any():

@@ -51,7 +51,7 @@ def _evaluate(command: argparse.ArgumentParser) -> None:
     flags.model_and_data(command)
     add = command.add_argument_group("the attacker").add_argument
     add("--eps", nargs="+", type=number, help="radius in the model's units, like 8/255; several give a curve")
-    add("--threat", metavar="FILE", help="JSON with a table's eps, mask, clip_values and constraints, by column")
+    add("--threat", metavar="FILE", help="JSON with a table's columns, eps, mask, clip_values and constraints")
     add("--multiples", nargs="+", type=number, metavar="N", help="a curve over these multiples of that file's eps")
     add("--grid", type=number, metavar="STEP", help="keep examples on a grid: 1/255 for 8-bit images")
     add("--flip-from", nargs="+", metavar="CLASS", help="test only the points of these classes")

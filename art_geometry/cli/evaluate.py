@@ -33,6 +33,8 @@ def run(args: Namespace) -> Result:
         raise ValueError("--multiples is for the budget in the file of --threat. --eps takes several radii itself.")
     is_curve = bool(args.multiples) or len(args.eps or ()) > 1
     gate = _gate(args, is_curve)
+    columns = threat.pop("columns", None)
+    args.columns = args.columns or columns
     with seeded(args.seed):
         loaded = load_lazily(args, "test", clip_values=threat.pop("clip_values", None))
 

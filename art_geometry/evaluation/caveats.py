@@ -10,6 +10,7 @@ import torch
 
 from art_geometry.adapter.decisions import DRAWS
 from art_geometry.evaluation.standings import Standings
+from art_geometry.evaluation.tables import is_table
 from art_geometry.geometry import ThreatModel
 from art_geometry.reporting.caveats import Caveat, Doubt
 from art_geometry.runtime import ranks
@@ -84,7 +85,7 @@ def _about_the_model(standings: Standings) -> Iterator[Caveat]:
 def _about_eps(standings: Standings) -> Iterator[Caveat]:
     threat, x = standings.threat, standings.run.x
     eps, width, share = float(threat.radius.max()), _width(standings), eps_share(standings)
-    if share is None or width.min() != width.max() or eps == 0:
+    if share is None or width.min() != width.max() or eps == 0 or is_table(standings.run):
         return
     if share >= 0.5 * x[0].size ** (1 / threat.norm):
         yield Caveat(

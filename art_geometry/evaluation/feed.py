@@ -12,7 +12,15 @@ import pandas as pd
 from art.estimators.classification import PyTorchClassifier
 from torch import nn
 
-from art_geometry.adapter.arrays import BOX_ROUNDING, as_numeric, blocks, check_inputs, check_labels, class_indices
+from art_geometry.adapter.arrays import (
+    BOX_ROUNDING,
+    as_numeric,
+    blocks,
+    check_inputs,
+    check_labels,
+    class_indices,
+    may_be_pixels,
+)
 from art_geometry.adapter.decisions import Decisions
 from art_geometry.adapter.labels import by_index
 from art_geometry.adapter.modules import as_classifier, bounds
@@ -113,7 +121,7 @@ class Feed:
             preprocessing = schema.by_position(mean, "mean", missing=0), schema.by_position(std, "std", missing=1)
         if clip_values is not None:
             clip_values = bounds(clip_values, schema)
-        elif not isinstance(given, pd.DataFrame):
+        elif not isinstance(given, pd.DataFrame) or may_be_pixels(x):
             clip_values = _unit_range(x)
         return as_classifier(self._model, x, clip_values=clip_values, preprocessing=preprocessing)
 

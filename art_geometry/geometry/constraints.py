@@ -15,7 +15,8 @@ Column = str | int
 class Constraints:
     """Rules that every example obeys, on top of `eps` and `mask`. Columns go by name or by position.
 
-    A whole-number column needs an eps of at least 1 to move, and so do the columns of a category.
+    A whole-number column needs an eps of at least 1 to move. A switch of category changes two columns by 1, so they
+    need an eps of 1 in L-infinity, 1.42 in L2 and 2 in L1.
 
     Args:
         increasing: Columns that can only rise.

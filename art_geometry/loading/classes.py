@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -37,9 +38,10 @@ class Classes:
         close = difflib.get_close_matches(_plain(name), self._by_alias, 3)
         options = found or [position for alias in close for position in sorted(self._by_alias[alias])]
         listed = ", ".join(f"{position} ({self.names[position]})" for position in dict.fromkeys(options))
+        example = json.dumps({name: 0}, ensure_ascii=False)
         raise ValueError(
             f"Which of the model's classes is {name!r}?{f' It could be {listed}.' * bool(options)} Rename it, list "
-            f'the classes with --classes, or pass --class-map with a JSON file like {{"{name}": 0}}.'
+            f"the classes with --classes, or pass --class-map with a JSON file like {example}."
         )
 
 

@@ -8,13 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageOps
 
-from art_geometry.adapter.arrays import as_numeric, blocks
+from art_geometry.adapter.arrays import as_numeric, blocks, may_be_pixels
 from art_geometry.geometry.images import ImageAxes
 from art_geometry.loading.split import Split
 
 Range = Sequence[float]
 _CHANNELS = (1, 2, 3, 4)
-_SMALLEST_IMAGE = 64  # pixels
 
 
 def as_model_inputs(
@@ -40,7 +39,7 @@ def as_model_inputs(
         x = _reshaped(x, tuple(input_shape))
     if data_range is None:
         if not is_image:
-            if clip is None and _may_be_pixels(x):
+            if clip is None and may_be_pixels(x):
                 raise ValueError(
                     f"The inputs run from {x.min():g} to {x.max():g}. Are they pixels? If so pass the values of black "
                     "and white, like --data-range 0 255. If the model takes them as they are, pass --clip LOW HIGH."
@@ -70,13 +69,6 @@ def as_bytes(data: Split, *, layout: str | None, data_range: Range | None) -> np
     if x.ndim != 4 or x.shape[1] not in (1, 3):
         raise ValueError(f"The model takes grey or RGB images, and each input has shape {x.shape[1:]}.")
     return np.round(255 * x.clip(0, 1)).astype(np.uint8).transpose(0, 2, 3, 1)
-
-
-def _may_be_pixels(x: np.ndarray) -> bool:
-    """Flattened pixels, left at their saved scale, would make a model for [0, 1] look robust."""
-    if x.dtype == np.uint8 and x.max() > 127:
-        return True
-    return bool(x[0].size >= _SMALLEST_IMAGE and x.min() >= 0 and 1 < x.max() <= 255)
 
 
 def _channels_first(x: np.ndarray, layout: str | None) -> np.ndarray:

@@ -24,9 +24,9 @@ def read_json(path: str) -> dict[str, Any]:
 
 
 def read_threat(path: str | None, grid: float | None) -> dict[str, Any]:
-    """`eps`, `mask` and `clip_values` as far as the file has them, and its other entries as `constraints`."""
+    """`columns`, `eps`, `mask` and `clip_values` if the file has them, and its other entries as `constraints`."""
     threat = read_json(path) if path else {}
-    refuse_unknown(threat, ["eps", "mask", "clip_values", *_CONSTRAINTS], str(path))
+    refuse_unknown(threat, ["columns", "eps", "mask", "clip_values", *_CONSTRAINTS], str(path))
     rules: dict[str, Any] = {name: threat.pop(name) for name in _CONSTRAINTS if name in threat}
     if grid is not None:
         rules["grid"] = grid

@@ -106,7 +106,7 @@ class _Numbers:
     def _fault(self, cell: str) -> str:
         if not cell:
             return "is empty. Fill it in, or remove the row."
-        if "," in cell and self._decimal != ",":
+        if "," in cell and "." not in cell and self._decimal != ",":
             return "is not a number. For decimal commas pass --decimal , and save it with no thousands separators."
         if any(character.isdigit() for character in cell):
             return "is not a plain number. Save it with no units and no thousands separators."

@@ -76,12 +76,16 @@ class Gate:
         return GateResult([*self._floors(report), *self._falls(report), trust])
 
     def _floors(self, report: Report) -> Iterator[Check]:
+        if report.own_labels and self.clean is not None:
+            yield Check(False, "clean accuracy is unknown, since the data has no labels")
+            return
+        robust = "share of decisions that held" if report.own_labels else "robust accuracy"
         worst, counts = next(iter(report.per_class.items()))
         worst_accuracy = counts["robust"] / counts["points"]
         for title, value, least in (
-            ("robust accuracy", report.robust_accuracy, self.robust),
+            (robust, report.robust_accuracy, self.robust),
             ("clean accuracy", report.clean_accuracy, self.clean),
-            (f"the worst class's robust accuracy ({report.class_names[worst]})", worst_accuracy, self.worst_class),
+            (f"the worst class's {robust} ({report.class_names[worst]})", worst_accuracy, self.worst_class),
         ):
             if least is not None:
                 passed = value >= least - _ROUNDING

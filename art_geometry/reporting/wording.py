@@ -84,8 +84,8 @@ def column_table(report: Report) -> Table | None:
         rules = [text for rule, text in _RULES.items() if at in threat.get(rule, [])]
         rules += ["one of a category"] * (at in categories)
         rules += [f"{words} {number_text(bound)}" for words, bound in bounds.items() if np.isfinite(bound)]
-        whole = at in categories or at in threat.get("integer", [])
-        fixed = radius.max() < 1 if whole else radius.max() == 0
+        least = 2 ** (1 / report.norm) if at in categories else float(at in threat.get("integer", []))
+        fixed = radius.max() == 0 or radius.max() < least
         rows.append([name, "cannot change" if fixed else _span(radius), ", ".join(rules)])
     return Table(["Column", "Allowed change", "Rules"], rows, of_words=True)
 
