@@ -21,6 +21,9 @@ _HOMES = {
     "FisherInformationTrainer": "trainers.regularizers",
     "JacobianTrainer": "trainers.regularizers",
     "VATTrainer": "trainers.regularizers",
+    "TRADESTrainer": "trainers.trades",
+    "TrainingWarning": "trainers.alarms",
+    "atrm_examples": "search.training_examples",
     "evaluate": "evaluation.api",
     "robustness_curve": "evaluation.api",
     "Constraints": "geometry.constraints",
@@ -51,6 +54,8 @@ if TYPE_CHECKING:
     from art_geometry.reporting.gates import Gate as Gate
     from art_geometry.reporting.profile import Profile as Profile
     from art_geometry.reporting.report import Report as Report
+    from art_geometry.search.training_examples import atrm_examples as atrm_examples
+    from art_geometry.trainers.alarms import TrainingWarning as TrainingWarning
     from art_geometry.trainers.atrm import ATRMTrainer as ATRMTrainer
     from art_geometry.trainers.base import Trainer as Trainer
     from art_geometry.trainers.distillation import DistillationTrainer as DistillationTrainer
@@ -58,6 +63,7 @@ if TYPE_CHECKING:
     from art_geometry.trainers.regularizers import FisherInformationTrainer as FisherInformationTrainer
     from art_geometry.trainers.regularizers import JacobianTrainer as JacobianTrainer
     from art_geometry.trainers.regularizers import VATTrainer as VATTrainer
+    from art_geometry.trainers.trades import TRADESTrainer as TRADESTrainer
 else:
 
     def __getattr__(name: str) -> Any:

@@ -30,7 +30,7 @@ def main():
     classifier, (x, y, _, _) = trained("small"), images("mnist")
     attack = ag.ATRMAttack(classifier, eps=0.08, max_iter=3, verbose=False)
     evaluate = partial(ag.evaluate, classifier, eps=0.08, protocol="fast", verbose=False)
-    fit = partial(ag.PartialIsometryTrainer(classifier, probes=1).fit, nb_epochs=1, verbose=False)
+    fit = partial(ag.PartialIsometryTrainer(classifier, condition="isometry", probes=1).fit, nb_epochs=1, verbose=False)
     ten_times_the_data("generate", [1000, 10000], lambda n: attack.generate(x[:n], y[:n]).nbytes)
     ten_times_the_data("evaluate", [500, 5000, 50000], lambda n: evaluate(x[:n], y[:n]).x_adv.nbytes)
     ten_times_the_data("profile", [500, 5000], lambda n: ag.profile(classifier, x[:n], verbose=False).spectrum.nbytes)

@@ -95,18 +95,19 @@ def fit(name, size):
             lambda c, x, y, n: make(c).fit(x, y, batch_size=n, nb_epochs=1, verbose=False, **options), model
         )
 
-    probe = partial(ag.PartialIsometryTrainer, probes=1)
+    exact = partial(ag.PartialIsometryTrainer, condition="isometry")
+    probe = partial(exact, probes=1)
     contenders = {
         "one probe": ours(probe),
-        "ATRM": ours(partial(ag.ATRMTrainer, eps=spec.eps)),
+        "ATRM": ours(partial(ag.ATRMTrainer, eps=spec.eps, max_iter=1)),
         "ART PGD-10": steps_of(partial(peers.art_pgd_training, eps=spec.eps)),
         "plain PyTorch": steps_of(peers.train),
     }
     if spec.classes > 10:
         return contenders | {"one probe, 10 classes": ours(probe, "lenet")}
-    contenders["exact"] = ours(ag.PartialIsometryTrainer)
+    contenders["exact"] = ours(exact)
     if BFLOAT16:
-        contenders["exact, bfloat16"] = ours(ag.PartialIsometryTrainer, mixed_precision=True)
+        contenders["exact, bfloat16"] = ours(exact, mixed_precision=True)
     contenders["loop"] = steps_of(partial(peers.train, differentiate=peers.jacobian_by_loop))
     if name != "resnet18":  # per-sample copies of its weight gradients do not fit in memory
         contenders["jacrev"] = steps_of(partial(peers.train, differentiate=peers.jacobian_by_jacrev))

@@ -1,102 +1,149 @@
-"""What the trainers achieve at their defaults. Finished rows are kept, so it can be stopped and run again.
+"""What the trainers achieve at their defaults. Weights and finished rows are kept, so it can be stopped and run again.
 
-python -m benchmarks.training [name prefix ...]
+python -m benchmarks.training [--protocol fast] [regular expression for the rows' names ...]
 """
 
-import sys
+import argparse
+import copy
+import re
 import time
+import warnings
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from sklearn import datasets
-from torch import nn
 
-from art_geometry import ATRMTrainer, PartialIsometryTrainer, Trainer, evaluate
-from art_geometry.recipes.networks import small_net
-from benchmarks.common import images, seed_all, store, stored, wrap
+import art_geometry as ag
+from benchmarks import training_tasks as tasks
+from benchmarks.common import CACHE, seed_all, store, stored
 
-
-def mlp(inputs, classes):
-    return nn.Sequential(nn.Linear(inputs, 128), nn.ReLU(), nn.Linear(128, classes))
+BFLOAT16 = {"mixed_precision": True}  # for the two large networks
 
 
-def split(x, y):
-    order = np.random.default_rng(0).permutation(len(x))
-    train, test = np.split(order, [len(x) - min(500, len(x) // 3)])
-    return x[train].astype(np.float32), y[train], x[test].astype(np.float32), y[test]
+class Row(NamedTuple):
+    task: tasks.Task
+    trainer: object
+    seed: int = 0
+    fit_options: dict | None = None
 
 
-def pictures(name, eps, norm=2, protocol="standard", **network):
-    return images(name), wrap(small_net(**network)), 3, {"eps": eps, "norm": norm, "protocol": protocol}
+def rows():
+    pgd = partial(ag.ATRMTrainer, max_iter=10, metric="euclidean")
+    for seed in range(3):
+        yield f"MNIST: isometry, seed {seed}", Row(tasks.MNIST, ag.PartialIsometryTrainer, seed)
+    yield "MNIST: plain", Row(tasks.MNIST, ag.Trainer)
+    yield "MNIST, LeNet: isometry", Row(tasks.LENET, ag.PartialIsometryTrainer, fit_options=BFLOAT16)
+
+    for name, task, eps, noises, weights in (
+        ("Fashion-MNIST", tasks.FASHION, 1.0, (0.2, 0.4, 0.6), (0.01, 0.03, 0.1)),
+        ("CIFAR-10, BatchNorm", tasks.CIFAR_BATCHNORM, 0.5, (0.15, 0.3, 0.45), (0.01, 0.03, 0.1)),
+    ):
+        yield f"{name}: isometry", Row(task, partial(ag.PartialIsometryTrainer, eps=eps))
+        yield f"{name}: PGD-10", Row(task, partial(pgd, eps=eps, norm=2))
+        for noise in noises:
+            yield f"{name}: noise {noise}", Row(task, partial(ag.PartialIsometryTrainer, noise=noise, weight=0))
+        for weight in weights:
+            yield f"{name}: Jacobian {weight}", Row(task, partial(ag.JacobianTrainer, weight=weight))
+
+    yield "ResNet-18: as given", Row(tasks.resnet(steps=0), None)
+    for optimizer in tasks.FINE_TUNERS:
+        for steps in (12, 200):
+            row = Row(tasks.resnet(steps, optimizer), ag.PartialIsometryTrainer, fit_options=BFLOAT16)
+            yield f"ResNet-18: isometry, {steps} steps of {optimizer}", row
+
+    for name, task in tasks.SMALL.items():
+        yield f"{name}: plain", Row(task, ag.Trainer)
+        yield f"{name}: isometry", Row(task, ag.PartialIsometryTrainer)
+
+    atrm = partial(ag.ATRMTrainer, eps=0.3)
+    for seed in range(3):
+        yield f"MNIST at 0.3: ATRM, seed {seed}", Row(tasks.MNIST_WIDE, atrm, seed)
+    yield "MNIST at 0.3: ATRM, Euclidean metric", Row(tasks.MNIST_WIDE, partial(atrm, metric="euclidean"))
+    yield "MNIST at 0.3: PGD-10", Row(tasks.MNIST_WIDE, partial(pgd, eps=0.3))
+    yield "MNIST at 0.3, constant rate: ATRM", Row(tasks.MNIST_LONG, atrm)
+    for steps in (8, 16):
+        yield f"CIFAR-10 at {steps}/255: ATRM", Row(tasks.cifar_long(steps / 255), partial(atrm, eps=steps / 255))
 
 
-def digits(classes=10):
-    x, y = datasets.load_digits(return_X_y=True)
-    return split(x / 16, y % classes), wrap(mlp(64, classes), (64,), classes), 50, {"eps": 0.5, "norm": 2}
-
-
-def raw_table(load, standardize):
-    x, y = load(return_X_y=True)
-    classifier = wrap(mlp(x.shape[1], y.max() + 1), x.shape[1:], int(y.max()) + 1, None)
-    if standardize:
-        classifier.set_params(preprocessing=(x.mean(0), x.std(0)))
-    return split(x, y), classifier, 100, {"eps": 0.25 * x.std(0), "protocol": "fast"}
-
-
-def hundred_classes():
-    """Two digits side by side."""
-    x, y, x_test, y_test = digits()[0]
-
-    def pairs(x, y, count):
-        left, right = np.random.default_rng(0).integers(len(x), size=(2, count))
-        return np.hstack([x[left], x[right]]), 10 * y[left] + y[right]
-
-    data = *pairs(x, y, 10000), *pairs(x_test, y_test, 1000)
-    return data, wrap(mlp(128, 100), (128,), 100), 20, {"eps": 0.4, "norm": 2, "protocol": "fast"}
-
-
-MNIST, LINF = partial(pictures, "mnist", 1.5), partial(pictures, "mnist", 0.15, np.inf)
-TASKS = {
-    "fashion": partial(pictures, "fashion", 1.0),
-    "digits": digits,
-    "odd or even": partial(digits, 2),
-    "cancer raw": partial(raw_table, datasets.load_breast_cancer, False),
-    "cancer standardized": partial(raw_table, datasets.load_breast_cancer, True),
-    "wine standardized": partial(raw_table, datasets.load_wine, True),
-    "iris standardized": partial(raw_table, datasets.load_iris, True),
-    "100 classes": hundred_classes,
-}
-ROWS = {"mnist plain 0": (MNIST, Trainer)}
-for seed in range(3):
-    ROWS[f"mnist isometry {seed}"] = MNIST, PartialIsometryTrainer
-    ROWS[f"mnist isometry batchnorm {seed}"] = partial(MNIST, batchnorm=True), PartialIsometryTrainer
-    ROWS[f"mnist atrm {seed}"] = MNIST, partial(ATRMTrainer, eps=2.0, norm=2)
-ROWS["linf atrm 0"] = LINF, partial(ATRMTrainer, eps=0.2)
-ROWS["linf pgd-10 0"] = LINF, partial(ATRMTrainer, eps=0.2, max_iter=10, metric="euclidean")
-for name, task in TASKS.items():
-    ROWS[f"{name} plain 0"], ROWS[f"{name} isometry 0"] = (task, Trainer), (task, PartialIsometryTrainer)
-
-
-def measure(name):
-    task, trainer = ROWS[name]
-    seed_all(int(name.split()[-1]))
-    (x, y, x_test, y_test), classifier, epochs, threat = task()
-    start = time.process_time()
-    trainer(classifier).fit(x, y, batch_size=64, nb_epochs=epochs, verbose=False)
-    seconds = time.process_time() - start
-    report = evaluate(classifier, x_test[:500], y_test[:500], verbose=False, **threat)
-    clean = float((classifier.predict(x_test).argmax(1) == y_test).mean())
+def train(row, data):
+    """The weights to judge, which are the last or those of each epoch, and what the training cost."""
+    task, (x, y, _, _) = row.task, data
+    seed_all(row.seed)
+    classifier, states = task.classifier(x, y), []
+    if row.trainer is None:
+        return {"states": [classifier.model.state_dict()], "seconds": 0.0, "history": [], "warnings": []}
+    options = {"batch_size": task.batch_size, "nb_epochs": task.epochs, "verbose": False} | (row.fit_options or {})
+    if task.one_cycle:
+        steps = task.epochs * -(-len(x) // task.batch_size)
+        cycle = torch.optim.lr_scheduler.OneCycleLR(classifier.optimizer, task.rate, total_steps=steps)
+        options |= {"scheduler": cycle, "scheduler_interval": "batch"}
+    if task.judge_each_epoch:
+        options["callback"] = lambda _: states.append(copy.deepcopy(classifier.model.state_dict()))
+    trainer, start = row.trainer(classifier), time.process_time()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer.fit(x, y, **options)
     return {
-        "clean": round(100 * clean, 2),
-        "robust": round(100 * report.robust_accuracy, 1),
-        "seconds": round(seconds, 1),
+        "seconds": time.process_time() - start,
+        "states": states or [classifier.model.state_dict()],
+        "history": trainer.history,
+        "warnings": [str(warning.message) for warning in caught],
     }
 
 
+def trained(name, row):
+    """One run for each fold of the task's data."""
+    path = CACHE / "training" / (re.sub(r"[^\w.]+", "-", name) + ".pt")
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torch.save([train(row, data) for data in row.task.folds()], path.with_suffix(".part"))
+        path.with_suffix(".part").replace(path)
+    return torch.load(path)
+
+
+def percent(row, runs, correct, state=-1):
+    """The share of all folds' test points for which `correct(classifier, x, y)` holds."""
+    verdicts = []
+    for run, (x, y, x_test, y_test) in zip(runs, row.task.folds(), strict=True):
+        classifier = row.task.classifier(x, y)
+        classifier.model.load_state_dict(run["states"][state])
+        verdicts.append(correct(classifier, x_test, y_test))
+    return round(100 * float(np.concatenate(verdicts).mean()), 2)
+
+
+def measure(name, row, protocol):
+    result = stored("training").get(name)
+    if result is not None and protocol in result["robust"]:
+        return
+    runs = trained(name, row)
+    result = result or {
+        "clean": percent(row, runs, lambda classifier, x, y: classifier.predict(x).argmax(1) == y),
+        "seconds": round(sum(run["seconds"] for run in runs), 1),
+        "attack_steps": [record["attack_steps"] for record in runs[0]["history"] if "attack_steps" in record],
+        "warnings": [warning for run in runs for warning in run["warnings"]],
+        "robust": {},
+    }
+
+    def robust(threat, classifier, x, y):
+        points = slice(row.task.points)
+        return ag.evaluate(classifier, x[points], y[points], protocol=protocol, verbose=False, **threat).robust
+
+    result["robust"][protocol] = [
+        percent(row, runs, partial(robust, threat), state)
+        for threat in row.task.threats()
+        for state in range(len(runs[0]["states"]))
+    ]
+    store("training", name, result)
+
+
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--protocol", default="fast")
+    parser.add_argument("patterns", nargs="*", default=[""])
+    arguments = parser.parse_args()
     torch.set_num_threads(1)
-    for prefix in sys.argv[1:] or [""]:
-        for name in ROWS:
-            if name.startswith(prefix) and name not in stored("training"):
-                store("training", name, measure(name))
+    for pattern in arguments.patterns:
+        for name, row in rows():
+            if re.search(pattern, name):
+                measure(name, row, arguments.protocol)

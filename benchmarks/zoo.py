@@ -88,13 +88,13 @@ def train(name, classifier, x, y):
     if name.endswith("pgd"):
         train_with_art_pgd(classifier, x, y, 0.2 if name == "pgd" else 0.1)
     elif name.endswith("isometry"):
-        art_geometry.PartialIsometryTrainer(classifier, probes=1).fit(x, y, **options)
+        art_geometry.PartialIsometryTrainer(classifier, condition="isometry", probes=1).fit(x, y, **options)
     elif name == "atrm":
-        art_geometry.ATRMTrainer(classifier, eps=2.0, norm=2).fit(x, y, **options)
+        art_geometry.ATRMTrainer(classifier, eps=2.0, norm=2, max_iter=1).fit(x, y, **options)
     elif name == "fashion-atrm":
-        art_geometry.ATRMTrainer(classifier, eps=1.0, norm=2).fit(x, y, **options)
+        art_geometry.ATRMTrainer(classifier, eps=1.0, norm=2, max_iter=1).fit(x, y, **options)
     elif name == "fast-adversarial":
-        art_geometry.ATRMTrainer(classifier, eps=0.2, metric="euclidean").fit(x, y, **options)
+        art_geometry.ATRMTrainer(classifier, eps=0.2, max_iter=1, metric="euclidean").fit(x, y, **options)
     else:
         classifier.fit(x, y, **options)
 

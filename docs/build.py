@@ -26,7 +26,8 @@ def prose(item):
 
 def entry(name, item):
     parts = [f"## {name}"]
-    if not hasattr(item, "_repr_html_"):  # users receive results, and never construct them
+    is_warning = inspect.isclass(item) and issubclass(item, Warning)
+    if not (is_warning or hasattr(item, "_repr_html_")):  # users receive these, and never construct them
         parts.append(f"`{name}{signature(item)}`")
     parts.append(prose(item))
     # The first class to inherit a method shows it.

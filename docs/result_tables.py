@@ -7,21 +7,32 @@ import numpy as np
 from art_geometry.reporting.tables import Table
 from benchmarks.common import RESULTS, stored
 from benchmarks.timing import ratio
+from benchmarks.training import rows as training_rows
 
 
-def training():
-    groups = {}
-    for name, result in stored("training").items():
-        groups.setdefault(name.rsplit(" ", 1)[0], []).append(result)
-    rows = [
-        [
-            name,
-            *(", ".join(f"{r[key]:.1f}" for r in results) for key in ("clean", "robust")),
-            f"{np.median([r['seconds'] for r in results]):.3g}",
-        ]
-        for name, results in sorted(groups.items())
-    ]
-    return Table(["Task and trainer", "Clean (%)", "Robust (%)", "CPU seconds"], rows).markdown()
+def training(by_epoch=False):
+    """Each row under the strongest protocol that has judged it."""
+    results, lines = stored("training"), []
+    for name, row in training_rows():
+        if name in results and row.task.judge_each_epoch == by_epoch:
+            result = results[name]
+            protocol = next(name for name in ("thorough", "standard", "fast") if name in result["robust"])
+            robust = result["robust"][protocol]
+            if by_epoch:
+                fall = max(np.maximum.accumulate(robust) - robust)
+                cells = [
+                    f"{robust[-1]:.1f}",
+                    f"{max(robust):.1f}",
+                    f"{fall:.1f}",
+                    str(result["attack_steps"][-1:] or [1])[1:-1],
+                ]
+            else:
+                cells = [" / ".join(f"{value:.1f}" for value in robust)]
+            lines.append([name, f"{result['clean']:.1f}", *cells, protocol * bool(robust), f"{result['seconds']:.0f}"])
+    robust_columns = (
+        ["Robust at the end (%)", "Best (%)", "Largest fall", "Steps at the end"] if by_epoch else ["Robust (%)"]
+    )
+    return Table(["Task and trainer", "Clean (%)", *robust_columns, "Protocol", "CPU seconds"], lines).markdown()
 
 
 def fast_protocol(held_out):
@@ -132,6 +143,7 @@ def paper(name):
 
 TABLES = {
     "training": training,
+    "training-by-epoch": partial(training, by_epoch=True),
     "fast-tuned": partial(fast_protocol, False),
     "fast-held-out": partial(fast_protocol, True),
     "standard": standard_protocol,

@@ -71,9 +71,13 @@ def job(folder, rank=0, die=False):
         if die and rank == 1 and record["epoch"] == 2:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    trainer = ag.PartialIsometryTrainer(classifier)
-    options = {"validation_data": (x_test[:31], y_test[:31]), "checkpoint": folder / "run.pt", "callback": maybe_die}
+    trainer = ag.PartialIsometryTrainer(classifier, condition="isometry")  # it draws no noise, so ranks can match
+    held_out = DataLoader(TensorDataset(torch.tensor(x_test[:31]), torch.tensor(y_test[:31])), 8)
+    options = {"validation_data": held_out, "checkpoint": folder / "run.pt", "callback": maybe_die}
+    options |= {"average": 0.8, "clip_norm": 0.5, "patience": 4, "augment": lambda x: x.flip(3)}
     trainer.fit(x[:100], y[:100], batch_size=31, nb_epochs=4, **options)
+    checking = ag.ATRMTrainer(digits_classifier(), eps=0.1)
+    checking.fit(x[:41], y[:41], batch_size=1, nb_epochs=1, verbose=False)  # one rank has no rows at the check
     ag.Trainer(classifier).fit(x[:5], y[:5], batch_size=1, nb_epochs=1, verbose=False)  # a rank with no rows
     report = ag.evaluate(digits_classifier(), x_test[:45], y_test[:45], eps=0.1, protocol="fast", batch_size=4)
     report.save(folder / "report.json")

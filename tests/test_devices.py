@@ -110,7 +110,10 @@ TRAINERS = {
     "atrm": functools.partial(ag.ATRMTrainer, eps=0.1, max_iter=2, ratio=0.5, mask=MASK),
     "pgd": functools.partial(ag.ATRMTrainer, eps=0.1, max_iter=2, metric="euclidean"),
     "isometry": functools.partial(ag.PartialIsometryTrainer, mask=MASK),
-    "isometry, one probe": functools.partial(ag.PartialIsometryTrainer, probes=1),
+    "equation 24": functools.partial(ag.PartialIsometryTrainer, condition="isometry", mask=MASK),
+    "equation 24, one probe": functools.partial(ag.PartialIsometryTrainer, condition="isometry", probes=1),
+    "atrm, auto": functools.partial(ag.ATRMTrainer, eps=0.1),
+    "trades": functools.partial(ag.TRADESTrainer, eps=0.1, max_iter=2),
     "jacobian": ag.JacobianTrainer,
     "fisher": ag.FisherInformationTrainer,
     "vat": functools.partial(ag.VATTrainer, eps=0.5),
@@ -216,11 +219,12 @@ def test_atrms_steps_read_nothing(options):
 
 @pytest.mark.parametrize("name", TRAINERS)
 def test_a_training_step_reads_once(name):
-    def call(batch_size, classifier):
-        TRAINERS[name](classifier).fit(*(part[:20] for part in digits()[:2]), batch_size=batch_size, nb_epochs=1)
-
-    runs = 2 if name == "distillation" else 1  # the teacher trains too
-    assert abs(extra_reads(call, 10, 3) / runs - 5) <= 1  # the check at a run's end may look once more
+    classifier, reads = convolutional(), []
+    with stand_in() as device:
+        moved(classifier)
+        classifier.optimizer.register_step_post_hook(lambda *_: reads.append(device.reads))
+        TRAINERS[name](classifier).fit(*(part[:12] for part in digits()[:2]), batch_size=3, nb_epochs=1, verbose=False)
+    assert np.diff(reads[-4:]).tolist() == [1, 1, 1]
 
 
 def waits_before_passes(call):

@@ -1,6 +1,7 @@
 """Whatever a released version stored opens whole, and its checkpoints resume."""
 
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -66,10 +67,19 @@ def test_a_released_checkpoint_of_another_run_is_still_refused(copy):
     with pytest.raises(ValueError, match="different threat model"):
         released.evaluate(released.classifier(), eps=0.07, protocol="standard", checkpoint=copy("evaluation.ckpt"))
     with pytest.raises(ValueError, match="different method"):
-        released.fit_atrm(copy("atrm.ckpt"), 3, ratio=0.5)
+        released.fit_atrm(copy("atrm.ckpt"), 3, max_iter=1, ratio=0.5)
+    for fit, name in ((released.fit_atrm, "atrm.ckpt"), (released.fit_isometry, "isometry.ckpt")):
+        with pytest.raises(ValueError, match="different method"):  # today's defaults are other methods
+            fit(copy(name), 3)
 
 
-@pytest.mark.parametrize(("name", "fit"), [("atrm", released.fit_atrm), ("isometry", released.fit_isometry)])
+@pytest.mark.parametrize(
+    ("name", "fit"),
+    [
+        ("atrm", partial(released.fit_atrm, max_iter=1)),
+        ("isometry", partial(released.fit_isometry, condition="isometry")),
+    ],
+)
 def test_training_resumes_to_the_weights_that_the_release_reached(name, fit, copy):
     path = copy(f"{name}.ckpt")
     trainer = fit(path, 3)

@@ -84,9 +84,7 @@ OTHER_DATA = {
 
 
 @pytest.mark.parametrize("name", OTHER_DATA)
-def test_other_labels_or_another_fold_are_refused(name, tmp_path, request):
-    if "list" in name or "numpy" in name:
-        request.applymarker(pytest.mark.xfail(strict=True, reason="lists go unread, and numpy's generator crashes"))
+def test_other_labels_or_another_fold_are_refused(name, tmp_path):
     path, (first, other) = tmp_path / "run.pt", OTHER_DATA[name]()
     train(*setup(), path, 1, first)
     assert_refused(path, "data set", lambda: train(*setup(), path, 2, other))

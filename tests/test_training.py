@@ -44,9 +44,11 @@ def flat_gradient(loss, model):
 
 METHODS = {
     "isometry": ag.PartialIsometryTrainer,
-    "probe": lambda c: ag.PartialIsometryTrainer(c, probes=1),
-    "spectral": lambda c: ag.PartialIsometryTrainer(c, matrix_norm="spectral"),
-    "bound": lambda c: ag.PartialIsometryTrainer(c, condition="bound", probes=1),
+    "equation 24": lambda c: ag.PartialIsometryTrainer(c, condition="isometry"),
+    "probe": lambda c: ag.PartialIsometryTrainer(c, condition="isometry", probes=1),
+    "spectral": lambda c: ag.PartialIsometryTrainer(c, condition="isometry", matrix_norm="spectral"),
+    "bound": lambda c: ag.PartialIsometryTrainer(c, condition="printed-bound", probes=1),
+    "trades": lambda c: ag.TRADESTrainer(c, eps=0.5, norm=2, max_iter=3),
     "with FGSM": lambda c: ag.PartialIsometryTrainer(c, attack=FastGradientMethod(c, 2, 0.5, batch_size=64), ratio=0.5),
     "with ATRM": lambda c: ag.PartialIsometryTrainer(c, attack=ag.ATRMAttack(c, 2, 0.5, max_iter=2)),
     "atrm": lambda c: ag.ATRMTrainer(c, eps=0.5, norm=2),
@@ -74,14 +76,14 @@ def test_a_step_is_the_gradient_of_equation_25(chunk_bytes, reduction, monkeypat
     classifier, x, y = new(loss=loss), torch.tensor(X[:30], device=DEVICE), torch.tensor(Y[:30], device=DEVICE)
     penalty = getattr(isometry_penalty(classifier.model, x, 2.0), reduction)()
     expected = flat_gradient(loss(classifier.model(x), y) + 40 * penalty, classifier.model)
-    found = one_sgd_step(ag.PartialIsometryTrainer(classifier, radius=2.0, weight=40), x, y)
+    found = one_sgd_step(ag.PartialIsometryTrainer(classifier, radius=2.0, weight=40, condition="isometry"), x, y)
     assert_close(found, expected, rtol=1e-3, atol=1e-5)
 
 
 def test_the_papers_atrm_step_trains_on_the_attacks_examples():
     classifier, twin = new(), new()
     x_adv = ag.ATRMAttack(twin, 2, 0.5, max_iter=1, verbose=False).generate(X[:30], Y[:30])
-    trainer = ag.ATRMTrainer(classifier, eps=0.5, norm=2, ramp=0, noisy_start=False)
+    trainer = ag.ATRMTrainer(classifier, eps=0.5, norm=2, max_iter=1, ramp=0, noisy_start=False)
     assert_close(
         one_sgd_step(trainer, X[:30], Y[:30]), one_sgd_step(ag.Trainer(twin), x_adv, Y[:30]), atol=1e-6, rtol=0
     )
@@ -143,16 +145,16 @@ def test_features_on_different_scales_get_a_radius_each():
         wrap(mlp(30, 2), (30,), 2, clip_values=None, preprocessing=(x.mean(0), x.std(0)))
     )
     trainer.fit(x, y, **QUICK | {"nb_epochs": 5})
-    np.testing.assert_allclose(trainer.radius_, 0.75 * np.sqrt(30) * x.std(0))
+    np.testing.assert_allclose(trainer.radius_, 0.7 * np.sqrt(30) * x.std(0), rtol=1e-5)
     assert accuracy(trainer.classifier, x.astype(np.float32), y) > 0.96
 
 
-def test_default_radius_follows_the_spread_and_a_small_one_warns():
-    trainer = ag.PartialIsometryTrainer(new())
+def test_the_radius_of_equation_24_follows_the_spread_and_a_small_one_warns():
+    trainer = ag.PartialIsometryTrainer(new(), condition="isometry")
     trainer.fit(X, Y, **QUICK)
     assert trainer.radius_ == pytest.approx(0.75 * np.sqrt(X.var(0).sum()))
     with pytest.warns(UserWarning, match="less robust"):
-        ag.PartialIsometryTrainer(new(), radius=0.5).fit(X, Y, **QUICK)
+        ag.PartialIsometryTrainer(new(), radius=0.5, condition="isometry").fit(X, Y, **QUICK)
 
 
 def test_the_penalty_spares_masked_features():
@@ -170,11 +172,13 @@ def test_training_examples_respect_a_per_sample_mask_and_the_ramp(foreign):
     x, seen = np.full((8, 4), 0.5, np.float32), []
     mask, x[:, 0] = np.ones((8, 4)), np.arange(8) / 8
     mask[:, 0], mask[::2, 1] = 0, 0
-    model = nn.Sequential(Apply(lambda v: seen.append(v.detach().cpu().numpy()) or v), nn.Linear(4, 2))
+    model = nn.Sequential(
+        Apply(lambda v: (model.training and seen.append(v.detach().cpu().numpy())) or v), nn.Linear(4, 2)
+    )
     classifier, last = wrap(model, (4,), 2), []
     if foreign:
         trainer = ag.PartialIsometryTrainer(
-            classifier, attack=FastGradientMethod(classifier, eps=0.2), mask=mask, ramp=2
+            classifier, attack=FastGradientMethod(classifier, eps=0.2), noise=0, mask=mask, ramp=2
         )
     else:
         trainer = ag.ATRMTrainer(classifier, eps=0.2, mask=mask, ramp=2, noisy_start=False)
@@ -184,7 +188,7 @@ def test_training_examples_respect_a_per_sample_mask_and_the_ramp(foreign):
         np.testing.assert_allclose(np.abs(batch[batch[:, 0].argsort()] - x), eps * mask, atol=1e-6)
 
 
-@pytest.mark.parametrize("method", ["isometry", "atrm", "vat"])
+@pytest.mark.parametrize("method", ["isometry", "atrm", "vat", "trades"])
 @pytest.mark.parametrize("freeze", [False, True])
 def test_batchnorm_statistics_update_once_per_step(method, freeze):
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 10)).eval()

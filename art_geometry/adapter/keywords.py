@@ -22,10 +22,10 @@ _REMEDIES = {
     "attacks": "Pass one ART attack as PartialIsometryTrainer(attack=...), or any number to evaluate(attacks=[...]).",
     "parallel_pool_size": "Run evaluate under torchrun to use several processes.",
     "estimator_orig": "Use evaluate(classifier, ..., surrogate=...) to attack one model and judge another.",
-    "beta": "There is no TRADES term; ATRMTrainer(ratio=...) sets the share of adversarial examples.",
+    "beta": "TRADES's beta is TRADESTrainer(weight=...).",
     "eps_step": "The attack sets its own step size from eps.",
     "max_iter": "The attack sets its own number of steps.",
-    "eps": "The penalty's radius is not an attack's eps: leave radius='auto', and add attack= to train on examples.",
+    "eps": "Pass it to a trainer with a threat model, such as ATRMTrainer. In fit, the radius is validation_eps.",
 }
 # Scripts often spell out these defaults of ART's, which ask for nothing that is missing here.
 _OFF_IN_ART = ("random_eps", "minimal", "targeted", "summary_writer", "use_amp")

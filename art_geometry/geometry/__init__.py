@@ -1,5 +1,6 @@
 """The maths, in pure torch, on any function from a batch of inputs to logits."""
 
+from art_geometry.geometry.bound import isometry_loss
 from art_geometry.geometry.curvature import hessian_vector_product
 from art_geometry.geometry.fisher import fisher_spectrum
 from art_geometry.geometry.jacobians import jacobian
@@ -13,6 +14,7 @@ __all__ = [
     "fisher_rao_distance",
     "fisher_spectrum",
     "hessian_vector_product",
+    "isometry_loss",
     "isometry_penalty",
     "jacobian",
 ]

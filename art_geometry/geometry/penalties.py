@@ -33,7 +33,7 @@ def isometry_penalty(
             ellipsoid in its place.
         probes: None is exact, at c - 1 backward passes. An integer costs the same for any c: the number of random
             directions v in the estimate ``sqrt(c - 1) mean |D v|`` of the Frobenius norm, or of power steps for
-            the spectral norm and the bound.
+            the spectral norm and the bound. The bound's steps start at the runner-up class, and may number 0.
         condition: "isometry", or "bound" (Proposition 2), which penalizes only the top eigenvalue's excess.
         matrix_norm: "fro" or "spectral".
         mask: Zero on the features that an attacker cannot change.
@@ -43,12 +43,7 @@ def isometry_penalty(
     torch.Size([4])
     """
     penalty = IsometryPenalty(probes, condition, matrix_norm)
-    radii = torch.as_tensor(radius, dtype=torch.float64, device=None if isinstance(radius, Tensor) else "cpu")
-    # Reading a value off an accelerator would stall the caller's training loop.
-    if radii.device.type == "cpu" and not (radii.isfinite().all() and radii.min() >= 0 and radii.max() > 0):
-        raise ValueError(f"radius must be positive and finite, got {radius}.")
-    radii = radii.to(x.dtype).to(x.device).expand_as(x)
-    movable = torch.ones_like(x) if mask is None else (torch.as_tensor(mask, device=x.device) != 0).expand_as(x)
+    radii, movable = semi_axes(radius, x), movable_features(mask, x)
     graph = torch.is_grad_enabled()
 
     def work(at: Linearization, chunk: slice) -> Tensor:
@@ -57,6 +52,24 @@ def isometry_penalty(
         return values if graph else values.detach()
 
     return over_rows(f, x, work) if probes is None else on_rows(f, x, work, slice(None))
+
+
+def semi_axes(radius: float | Tensor, x: Tensor, name: str = "radius") -> Tensor:
+    """A user's `radius`, checked and shaped like `x`."""
+    radii = torch.as_tensor(radius, dtype=torch.float64, device=None if isinstance(radius, Tensor) else "cpu")
+    # Reading a value off an accelerator would stall the caller's training loop.
+    if radii.device.type == "cpu" and not (radii.isfinite().all() and radii.min() >= 0 and radii.max() > 0):
+        raise ValueError(f"{name} must be positive and finite, got {radius}.")
+    return radii.to(x.dtype).to(x.device).expand_as(x)
+
+
+def movable_features(mask: Tensor | None, x: Tensor) -> Tensor:
+    return torch.ones_like(x) if mask is None else (torch.as_tensor(mask, device=x.device) != 0).expand_as(x)
+
+
+def mean_radius(radii: Tensor) -> Tensor:
+    """The root mean square of each row's semi-axes."""
+    return radii.flatten(1).square().mean(1).sqrt()
 
 
 @dataclass(frozen=True)
@@ -68,8 +81,9 @@ class IsometryPenalty:
     matrix_norm: str = "fro"
 
     def __post_init__(self) -> None:
-        if self.probes is not None and (not isinstance(self.probes, Integral) or self.probes < 1):
-            raise ValueError(f"probes must be None (exact) or a positive integer, got {self.probes!r}.")
+        least = 0 if self.condition == "bound" else 1
+        if self.probes is not None and (not isinstance(self.probes, Integral) or self.probes < least):
+            raise ValueError(f"probes must be None (exact) or an integer of at least {least}, got {self.probes!r}.")
         if self.condition not in ("isometry", "bound"):
             raise ValueError(f"condition must be 'isometry' or 'bound', got {self.condition!r}.")
         if self.matrix_norm not in ("fro", "spectral"):
@@ -80,7 +94,7 @@ class IsometryPenalty:
         m = at.logits.shape[1] - 1
         if m < 1:
             raise ValueError("f must return at least two logits; for one logit z, return the pair (0, z).")
-        radius = radii.flatten(1).square().mean(1).sqrt()
+        radius = mean_radius(radii)
         # In units of the radius the terms are of order 1, whatever the units of x.
         scale, k = radii * movable, distance_to_uniform(at.logits) ** 2
         if self.probes is None:

@@ -30,7 +30,7 @@ def demo(
     trainers = {
         "Plain": Trainer,
         "ATRM": partial(ATRMTrainer, eps=EPS, norm=2),
-        "Partial isometry": PartialIsometryTrainer,
+        "Partial isometry": partial(PartialIsometryTrainer, eps=EPS),
     }
     for name, trainer in trainers.items():
         with seeded(seed):

@@ -55,12 +55,12 @@ class Study:
     augment: bool = False
 
 
-_AS_PRINTED: dict[str, Any] = {"ramp": 0, "noisy_start": False}
+_AS_PRINTED: dict[str, Any] = {"max_iter": 1, "ramp": 0, "noisy_start": False}
 
 
 def _isometry_with_pgd(classifier: PyTorchClassifier, **options: Any) -> Trainer:
     attack = ATRMAttack(classifier, eps=0.2, max_iter=10, num_random_init=1, metric="euclidean")
-    return PartialIsometryTrainer(classifier, radius=5.6, attack=attack, **options)
+    return PartialIsometryTrainer(classifier, radius=5.6, condition="isometry", attack=attack, **options)
 
 
 def _isometry_methods(
@@ -69,7 +69,12 @@ def _isometry_methods(
     return {
         "base": Method("BASE", Trainer, paper=paper["base"]),
         "iso": Method(
-            "ISO", partial(PartialIsometryTrainer, radius=radius), "weight", weights, paper["iso"], uses_probes=True
+            "ISO",
+            partial(PartialIsometryTrainer, radius=radius, condition="isometry"),
+            "weight",
+            weights,
+            paper["iso"],
+            uses_probes=True,
         ),
         "dist": Method("DIST", DistillationTrainer, "temperature", (5, 20, 100), paper["dist"]),
         "jac": Method("JAC", JacobianTrainer, "weight", (0.003, 0.01, 0.1), paper["jac"]),
@@ -77,7 +82,7 @@ def _isometry_methods(
     }
 
 
-_ISO_DEFAULTS = Method("ISO, our defaults", PartialIsometryTrainer, uses_probes=True)
+_ISO_DEFAULTS = Method("ISO, our defaults", PartialIsometryTrainer)
 _PGD = partial(ATRMTrainer, eps=0.2, max_iter=10, metric="euclidean")
 
 # The paper's Table 1 swaps its two radii. The figures here are clean, L2 1.5 and L-infinity 0.15.
@@ -97,7 +102,7 @@ ISO_MNIST = Study(
         "at": Method("AT", partial(_PGD, ramp=0), "eps_step", (0.025, 0.05, 0.1), (98.98, 73.34, 95.43)),
         "bound": Method(
             "ISO, bound",
-            partial(PartialIsometryTrainer, radius=5.6, condition="bound"),
+            partial(PartialIsometryTrainer, radius=5.6, condition="printed-bound"),
             "weight",
             (50, 100, 200),
             uses_probes=True,
@@ -119,7 +124,7 @@ _TABLE_2 = {
     "fir": (89.98, 9.74, 4.05),
 }
 _FGSM = partial(ATRMTrainer, metric="euclidean", **_AS_PRINTED)
-# The paper gives no schedule and no radius for CIFAR-10: these are its MNIST schedule and our default radius.
+# The paper gives no schedule and no radius for CIFAR-10: these are its MNIST schedule and three quarters of the spread.
 ISO_CIFAR10 = Study(
     "iso-cifar10",
     "cifar10",
@@ -146,7 +151,7 @@ def _atrm_methods(radii: tuple[float, ...], steps: tuple[float, ...], errors: tu
         "atrm": Method("ATRM", partial(ATRMTrainer, norm=2, **_AS_PRINTED), "eps", radii, paper[3]),
         "vat": Method("VAT", VATTrainer, "eps", radii, paper[4]),
         "rpt": Method("RPT", partial(VATTrainer, power_steps=0), "eps", radii, paper[5]),
-        "atrm-defaults": Method("ATRM, our defaults", partial(ATRMTrainer, norm=2), "eps", radii),
+        "atrm-defaults": Method("ATRM, ramp and noisy start", partial(ATRMTrainer, norm=2, max_iter=1), "eps", radii),
     }
 
 

@@ -19,8 +19,10 @@ from art_geometry.search.model import SearchModel
 from art_geometry.search.stages import Found, Points
 
 _STEPS_PER_CURVED_STEP = 5
-_RADII_TRAVELLED = 2.5  # Madry et al.'s rule, by which any start can reach any part of the ball
+RADII_TRAVELLED = 2.5  # Madry et al.'s rule, by which any start can reach any part of the ball
 _FINISHING_STEPS = 3
+_FIRST_TRAINING_STEP = 1.25  # in radii: from a random start, it takes most features to the ball's surface
+_FIRST_SHARPNESS, _SHARPENING = 4.0, 1.25
 
 Observer = Callable[[int, Tensor, Tensor], None]
 
@@ -69,7 +71,7 @@ class ATRMSearch:
     def __init__(self, model: SearchModel, options: ATRMOptions, points: Points, step: Tensor | None = None) -> None:
         x, labels, threat = points.x, points.labels, points.threat
         if step is None:
-            step = x.new_full((1,) * x.ndim, 1 if options.max_iter == 1 else _RADII_TRAVELLED / options.max_iter)
+            step = x.new_full((1,) * x.ndim, 1 if options.max_iter == 1 else RADII_TRAVELLED / options.max_iter)
         # A single step is also the last one, which may end near the boundary.
         self.model = model.as_asked if options.max_iter == 1 else model
         self.options, self.points, self.step = options, points, step
@@ -136,6 +138,23 @@ class ATRMSearch:
         with torch.no_grad():
             best.offer(x_adv, self.model(x_adv))
 
+    def through_gates(self) -> Found:
+        """A short walk for training, in steps that shorten. All but the last see through ever sharper soft gates.
+
+        A model can learn to hide its errors from the true gradient, but hardly from that of soft gates. The last step
+        is ATRM's, on the model as it is.
+        """
+        x_adv = self._start()
+        for number in range(1, self.options.max_iter + 1):
+            if number < self.options.max_iter:
+                sharpness = _FIRST_SHARPNESS * _SHARPENING ** (number - 1)
+                gradient = self.model.gradient(x_adv, self._slope, sharpness=sharpness)[1]
+                direction = (gradient * self.scale).nan_to_num(0)
+            else:
+                direction = self._direction(x_adv)[1]
+            x_adv = self._advance(x_adv, direction, _FIRST_TRAINING_STEP / number)
+        return Found(x_adv)
+
     def step_from(self, start: Tensor) -> Tensor:
         """One step from a noisy `start`, not projected back onto the eps-ball."""
         return start + self.step * self.threat.ascent(start, self._direction(start)[1])
@@ -143,7 +162,7 @@ class ATRMSearch:
     def _start(self) -> Tensor:
         return self._project(self.x + self.threat.sample(self.x)) if self.options.num_random_init else self.x
 
-    def _advance(self, x_adv: Tensor, direction: Tensor, length: Tensor) -> Tensor:
+    def _advance(self, x_adv: Tensor, direction: Tensor, length: Tensor | float) -> Tensor:
         return self._project(x_adv + self._step(x_adv, direction, length))
 
     def _direction(self, x_adv: Tensor, *, curved: bool = True) -> tuple[Tensor, Tensor]:
@@ -176,7 +195,7 @@ class ATRMSearch:
             return bfgs_metric(curvature)
         return hessian_metric(curvature, self.options.lanczos_steps, self.options.damping)
 
-    def _step(self, x_adv: Tensor, direction: Tensor, length: Tensor) -> Tensor:
+    def _step(self, x_adv: Tensor, direction: Tensor, length: Tensor | float) -> Tensor:
         if self.options.sigma is None:
             return self.threat.step(self.x, x_adv, direction, length)
         # Eq. 17: sigma S^-1 psi(S^-1 n).

@@ -17,10 +17,14 @@ from art_geometry.adapter.network import Network
 from art_geometry.adapter.threats import step_in_radii, threat_model
 from art_geometry.attacks.atrm import ATRMAttack
 from art_geometry.geometry import ThreatModel
+from art_geometry.geometry.constrained import ConstrainedThreat
 from art_geometry.runtime.modes import module_mode
-from art_geometry.runtime.randomness import seeded
 from art_geometry.search.atrm import ATRMOptions, ATRMSearch
-from art_geometry.search.stages import Points
+from art_geometry.search.constrained import relaxing
+from art_geometry.search.model import SearchModel
+from art_geometry.search.stages import Found, Points
+from art_geometry.trainers.batches import Source
+from art_geometry.trainers.noise import takes_inputs_outside_box
 from art_geometry.trainers.objective import Batch
 from art_geometry.trainers.trainee import Trainee
 
@@ -36,38 +40,38 @@ class ATRMExamples:
     ratio: float
     ramp: float
     noisy_start: bool = False
+    through_gates: bool = False
 
     def __call__(self, batch: Batch) -> Batch:
         chosen = batch.share(self.ratio)
-        x, labels = batch.x[chosen], class_indices(batch.labels)[chosen]
-        growth = batch.growth(self.ramp)
-        threat = replace(self.threat, radius=batch.own(self.threat.radius) * growth)[chosen]
-        points, options = Points(x, labels, threat, np.arange(len(x))), self.options
+        return batch.with_inputs(chosen, self.of_rows(batch, chosen))
+
+    def of_rows(self, batch: Batch, chosen: torch.Tensor | slice) -> torch.Tensor:
+        points, options = batch.points(self.threat, self.ramp, chosen), self.options
         step = self.step if self.step is None or len(self.step) == 1 else batch.own(self.step)[chosen]
         if options.sigma is not None:
-            options = replace(options, sigma=options.sigma * growth)
+            options = replace(options, sigma=options.sigma * batch.growth(self.ramp))
+        projected = self.through_gates or options.max_iter > 1 or isinstance(self.threat, ConstrainedThreat)
+        if self.noisy_start and projected:
+            options = replace(options, num_random_init=max(1, options.num_random_init))
+
+        def search(model: SearchModel, points: Points) -> Found:
+            atrm = ATRMSearch(model, options, points, step)
+            return atrm.through_gates() if self.through_gates else atrm.run()
+
         with module_mode(self.trainee.network.model, training=False):
-            if self.noisy_start and options.max_iter == 1 and options.num_random_init == 0 and options.sigma is None:
-                return batch.with_inputs(chosen, self._noisy_step(points, step))
-            if self.noisy_start and options.max_iter > 1:
-                options = replace(options, num_random_init=max(1, options.num_random_init))
-            return batch.with_inputs(chosen, ATRMSearch(self.trainee.for_search, options, points, step).run().x_adv)
+            if self.noisy_start and options.num_random_init == 0 and options.sigma is None:
+                return self._noisy_step(points, step)
+            return relaxing(search)(self.trainee.for_search, points).x_adv
+
+    def with_steps(self, count: int) -> ATRMExamples:
+        return self if count == self.options.max_iter else replace(self, options=replace(self.options, max_iter=count))
 
     @cached_property
     def _may_leave_box(self) -> bool:
-        """Clipping costs one-step L-infinity training several points, but some models are undefined outside the box."""
-        network = self.trainee.network
-        if self.threat.norm != np.inf or network.box is None or network.preprocessing.has_defences:
-            return False
-        reach = 2 * self.threat.radius.max()
-        outside = torch.stack(
-            [
-                (network.box[0] - reach).expand_as(network.sample[0]),
-                (network.box[1] + reach).expand_as(network.sample[0]),
-            ]
-        )
-        with torch.no_grad(), seeded(0):
-            return network.sample.ndim > 2 and bool(network.logits(outside).isfinite().all())
+        """Clipping costs one-step L-infinity training on images several points."""
+        network, reach = self.trainee.network, 2 * self.threat.radius.max()
+        return self.threat.norm == np.inf and network.sample.ndim > 2 and takes_inputs_outside_box(network, reach)
 
     def _noisy_step(self, points: Points, step: torch.Tensor | None) -> torch.Tensor:
         """Without noise, and with a projection, one-step training overfits to its own step."""
@@ -93,20 +97,21 @@ class ForeignExamples:
         return batch.with_inputs(chosen, x.lerp(x_adv, batch.growth(self._ramp)))
 
 
-def atrm_examples(owner: Any, trainee: Trainee, shape: tuple[int, ...], *, ratio: float, ramp: float) -> ATRMExamples:
-    """`owner` is an `ATRMTrainer` or an `ATRMAttack`."""
+def examples_of(owner: Any, trainee: Trainee, source: Source, *, ratio: float, ramp: float) -> ATRMExamples:
+    """`owner` has the attributes of an `ATRMAttack`."""
     network, options = trainee.network, ATRMOptions.of(owner)
-    threat = threat_model(network, shape, owner.norm, owner.eps, owner.mask)
+    schema = replace(source.schema, constraints=owner.constraints)
+    threat = threat_model(network, source.shape, owner.norm, owner.eps, owner.mask, schema)
     with module_mode(network.model, training=False):
         require_atrm_derivatives(network, options.metric)
-    return ATRMExamples(trainee, options, threat, step_in_radii(network, shape, owner), ratio, ramp)
+    return ATRMExamples(trainee, options, threat, step_in_radii(network, source.shape, owner, schema), ratio, ramp)
 
 
 def examples_from(
-    attack: EvasionAttack, trainee: Trainee, shape: tuple[int, ...], ratio: float, ramp: float, mask: Any
+    attack: EvasionAttack, trainee: Trainee, source: Source, ratio: float, ramp: float, mask: Any
 ) -> ATRMExamples | ForeignExamples:
     """`mask` is a tensor shaped like a threat model's radius, or None."""
     if type(attack) is not ATRMAttack or attack.minimal or attack.estimator is not trainee.network.classifier:
         return ForeignExamples(trainee.network, attack, ratio, ramp, mask)
-    examples = atrm_examples(attack, trainee, shape, ratio=ratio, ramp=ramp)
+    examples = examples_of(attack, trainee, source, ratio=ratio, ramp=ramp)
     return examples if mask is None else replace(examples, threat=examples.threat.scaled(mask))

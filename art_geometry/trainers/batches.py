@@ -14,6 +14,7 @@ from art.estimators.classification import PyTorchClassifier
 from torch.utils.data import DataLoader, IterableDataset, Subset, SubsetRandomSampler
 
 from art_geometry.adapter.arrays import check_inputs, check_labels, class_indices
+from art_geometry.adapter.schema import NO_SCHEMA
 from art_geometry.runtime import ranks
 from art_geometry.runtime.arguments import require_integer
 from art_geometry.runtime.checkpoints import digest
@@ -37,9 +38,11 @@ class ArraySource:
         preview: Inputs from which to set defaults.
         preview_labels: Their labels.
         shape: The shape against which `eps` and `mask` broadcast.
+        schema: The columns' names and constraints.
     """
 
     generator: torch.Generator | None = None
+    schema = NO_SCHEMA
 
     def __init__(self, classifier: PyTorchClassifier, x: Any, y: Any, batch_size: int, drop_last: bool) -> None:
         require_integer("batch_size", batch_size)
@@ -69,21 +72,25 @@ class ArraySource:
 class GeneratorSource:
     """Batches as a generator gives them, each checked on arrival."""
 
-    def __init__(self, classifier: PyTorchClassifier, generator: Any) -> None:
-        self._classifier, self._batches = classifier, generator
+    schema = NO_SCHEMA
+
+    def __init__(self, classifier: PyTorchClassifier, generator: Any, name: str = "generator") -> None:
+        self._classifier, self._batches, self._name = classifier, generator, name
         if isinstance(generator, DataGenerator):
             if generator.size is None:
-                raise ValueError("generator.size is None: give the generator the number of samples in an epoch.")
+                raise ValueError(f"{name}.size is None: give the generator the number of samples in an epoch.")
             self.steps = -(-generator.size // generator.batch_size)
             if isinstance(generator, PyTorchDataGenerator) and _length(generator.iterator) == self.steps:
                 self._batches = generator.iterator  # starts each epoch afresh, so that a resumed run repeats exactly
         elif isinstance(generator, DataLoader):
             self.steps = _length(generator)
         else:
-            raise TypeError(f"generator must be an ART DataGenerator or a DataLoader, not {type(generator).__name__}.")
+            raise TypeError(f"{name} must be an ART DataGenerator or a DataLoader, not {type(generator).__name__}.")
         if not self.steps:
-            raise ValueError("generator is empty or has no length; an IterableDataset needs __len__.")
-        self.generator: torch.Generator | None = getattr(self._batches, "generator", None)
+            raise ValueError(f"{name} is empty or has no length; an IterableDataset needs __len__.")
+        self.generator: torch.Generator | None = (
+            self._batches.generator if isinstance(self._batches, DataLoader) else None
+        )
         self._held: list[Any] = []
         self.preview, self.preview_labels = ranks.from_first(self._preview())
         self.batch_size = getattr(generator, "batch_size", None) or len(self.preview)
@@ -129,9 +136,9 @@ class GeneratorSource:
 
     def _checked(self, batch: Any) -> tuple[np.ndarray, np.ndarray]:
         if not isinstance(batch, tuple | list) or len(batch) < 2:
-            raise ValueError("generator must yield (inputs, labels) pairs.")
-        x = check_inputs(self._classifier, batch[0], "generator's x")
-        return x, check_labels(self._classifier, batch[1], len(x), "generator's y")
+            raise ValueError(f"{self._name} must yield (inputs, labels) pairs.")
+        x = check_inputs(self._classifier, batch[0], f"{self._name}'s x")
+        return x, check_labels(self._classifier, batch[1], len(x), f"{self._name}'s y")
 
     def _preview(self) -> tuple[np.ndarray, np.ndarray]:
         batches, count = [], 0
@@ -156,7 +163,9 @@ def _samplers(loader: Any) -> Iterator[Any]:
 def _subset(loader: DataLoader[Any]) -> list[np.ndarray]:
     """The indices that choose a fold of the data set."""
     owners = [loader.dataset, *_samplers(loader)]
-    return [np.sort(owner.indices) for owner in owners if isinstance(owner, Subset | SubsetRandomSampler)]
+    chosen = [owner.indices for owner in owners if isinstance(owner, Subset | SubsetRandomSampler)]
+    listed = [owner for owner in owners[1:] if isinstance(owner, list | tuple | range | np.ndarray | torch.Tensor)]
+    return [np.sort(indices) for indices in chosen + [np.hstack(list(sampler)) for sampler in listed]]
 
 
 def _length(loader: Any) -> int:

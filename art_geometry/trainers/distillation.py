@@ -44,7 +44,7 @@ class DistillationTrainer(Trainer):
             checkpoint.load()  # refuses a foreign file before the teacher's hours are spent
         path = None if options.checkpoint is None else f"{options.checkpoint}.teacher"
         try:
-            super()._train(source, replace(options, checkpoint=path, callback=None, keep_best=False))
+            super()._train(source, replace(options, checkpoint=path, callback=None, keep_best=False, patience=None))
             self.teacher_history_ = self.history
             self._teacher = copy.deepcopy(self.classifier._model.state_dict(prefix="model."))
             for part, state in zip(parts, initial, strict=True):

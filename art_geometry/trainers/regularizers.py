@@ -41,7 +41,8 @@ class JacobianTrainer(Trainer):
     def _objective(self, trainee: Trainee, source: Source) -> Objective:
         network = trainee.network
         require_trainable_jacobian(network, trainee.options.freeze_batchnorm, "use ATRMTrainer(metric='euclidean')")
-        return _Jacobian(trainee, self.weight, radii(network, 1.0, "eps", self.mask, source.shape) * network.unit)
+        movable = radii(network, 1.0, "eps", self.mask, source.shape, source.schema)
+        return _Jacobian(trainee, self.weight, movable * network.unit)
 
 
 class _Jacobian(Objective):
@@ -114,7 +115,10 @@ class VATTrainer(Trainer):
         if self.power_steps:
             require_trainable_jacobian(network, trainee.options.freeze_batchnorm, "pass power_steps=0")
         return _Virtual(
-            trainee, threat_model(network, source.shape, 2, self.eps, self.mask), self.weight, self.power_steps
+            trainee,
+            threat_model(network, source.shape, 2, self.eps, self.mask, source.schema),
+            self.weight,
+            self.power_steps,
         )
 
 

@@ -21,7 +21,8 @@ def checkpoint_of(
 ) -> Checkpoint | None:
     if options.checkpoint is None:
         return None
-    optimizer, loss = classifier.optimizer, classifier.loss
+    optimizer, loss, settings = classifier.optimizer, classifier.loss, dict(settings)
+    penalty, constraints = settings.pop("penalty"), settings.pop("constraints", None)
     in_version_1 = {
         "model": architecture(classifier.model),
         "method": [method, settings, options.freeze_batchnorm, repr(loss)],
@@ -31,8 +32,12 @@ def checkpoint_of(
     }
     added = {f"{name} in the loss": getattr(loss, name, None) for name in _keywords(loss)}
     added |= {"preprocessing (mean, std or defences)": defences(classifier), "clip_values": classifier.clip_values}
-    identity = in_version_1 | added | {"data set": source.contents()}
-    return Checkpoint(options.checkpoint, identity, lambda: in_version_1)
+    optional = {"average": options.average, "augment": _describe(options.augment), "clip_norm": options.clip_norm}
+    optional |= {"penalty": _describe(penalty), "constraints": constraints}
+    identity = in_version_1 | added | optional | {"data set": source.contents()}
+    # Version 1 had none of the optional settings, so its files fit only a run that uses none.
+    in_use = {name: value for name, value in optional.items() if value is not None}
+    return Checkpoint(options.checkpoint, identity, lambda: in_version_1 | in_use)
 
 
 def require_same_settings(optimizer: torch.optim.Optimizer, scheduler: Any, saved: dict[str, Any]) -> None:
@@ -50,6 +55,14 @@ def require_same_settings(optimizer: torch.optim.Optimizer, scheduler: Any, save
     if different:
         names = " and ".join(sorted({"learning rate" if name.endswith("lr") else name for name in different}))
         raise ValueError(f"checkpoint was made for a different {names}. The file is untouched; choose another path.")
+
+
+def _describe(function: Any) -> Any:
+    """A user's function by its name and the constants in its code, which tell most lambdas apart."""
+    code = getattr(function, "__code__", None)
+    if code is None:
+        return function
+    return [function.__name__, code.co_names, [value for value in code.co_consts if isinstance(value, int | float)]]
 
 
 def _differences(now: dict[str, Any], earlier: dict[str, Any], names: set[str]) -> set[str]:

@@ -11,6 +11,7 @@ from art_geometry.adapter.arrays import class_indices
 from art_geometry.adapter.losses import Loss
 from art_geometry.runtime import ranks
 from art_geometry.runtime.trial import naming_checkpoints
+from art_geometry.trainers.augmentation import Augmentation
 from art_geometry.trainers.objective import Batch, Objective
 
 
@@ -19,16 +20,16 @@ class OptimizerStep:
 
     def __init__(self, objective: Objective, optimizer: torch.optim.Optimizer) -> None:
         self._objective, self._optimizer, self._network = objective, optimizer, objective.network
-        self._loss = Loss(self._network)
+        options = objective.trainee.options
+        self._augment = None if options.augment is None else Augmentation(options.augment, self._network.nb_classes)
+        self._loss, self._clip_norm = Loss(self._network), options.clip_norm
         self._weights = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
         self._buffers = list(self._network.model.buffers())
         self._saved_buffers = [buffer.clone() for buffer in self._buffers]
         self.reset()
 
     def reset(self) -> None:
-        device, classes = self._network.device, self._network.nb_classes
-        self._sums = torch.zeros(4, device=device)  # loss, penalty, correct rows, rows
-        self._predicted, self._labelled = torch.zeros(classes, device=device), torch.zeros(classes, device=device)
+        self._sums = torch.zeros(4, device=self._network.device)  # loss, penalty, correct rows, rows
 
     def __call__(self, batch: Batch) -> None:
         self._optimizer.zero_grad()
@@ -36,8 +37,9 @@ class OptimizerStep:
         try:
             values = self._differentiate(batch)
             gradients = [weight.grad for weight in self._weights if weight.grad is not None]
+            norm = torch.nn.utils.get_total_norm(gradients)
             # The one synchronization of a step: the update must wait for this verdict.
-            if not (values.sum() + torch.nn.utils.get_total_norm(gradients)).isfinite():
+            if not (values.sum() + norm).isfinite():
                 raise FloatingPointError(
                     f"The {'gradient' if values.isfinite().all() else 'loss'} is not finite after "
                     f"{batch.epochs:.2f} epochs. The model keeps its last good weights. Lower the learning rate, "
@@ -47,29 +49,25 @@ class OptimizerStep:
             _copy(self._saved_buffers, into=self._buffers)
             self._optimizer.zero_grad()
             raise
+        if self._clip_norm is not None:
+            torch.nn.utils.clip_grads_with_norm_(self._weights, self._clip_norm, norm)
         self._optimizer.step()
+        self._objective.after_step()
 
-    def summary(self) -> tuple[dict[str, float], int | None]:
-        """The epoch's means, and the one class that the model predicted throughout, if it has collapsed."""
-        ranks.add_up([self._sums, self._predicted, self._labelled])
+    def means(self) -> dict[str, float]:
+        ranks.add_up([self._sums])
         loss, penalty, correct, count = self._sums.tolist()
-        collapsed = self._predicted.count_nonzero() == 1 and self._labelled.count_nonzero() > 1
-        means = {"loss": loss / count, "penalty": penalty / count, "accuracy": correct / count}
-        return means, int(self._predicted.argmax()) if collapsed else None
-
-    def minority_share(self) -> float:
-        """The share of the epoch's labels outside the commonest class."""
-        return float((self._labelled.sum() - self._labelled.max()) / self._labelled.sum().clamp_min(1))
+        return {"loss": loss / count, "penalty": penalty / count, "accuracy": correct / count}
 
     def _differentiate(self, batch: Batch) -> Tensor:
         """Leaves the whole batch's gradient on the weights, and returns its loss and penalty."""
         if len(batch.x):
-            batch = self._objective.perturb(batch)
+            batch = self._objective.perturb(batch if self._augment is None else self._augment(batch))
             x, labels = self._network.preprocessing.augment(batch.x, batch.labels)
             batch = replace(batch, x=x, labels=labels)
         shares, values = self._shares(batch.labels), torch.zeros(2, device=batch.x.device)
         if len(batch.x):
-            for terms in self._objective.terms(batch):
+            for terms in self._objective.all_terms(batch):
                 total = sum(term * shares[name] for name, term in terms.items())
                 with naming_checkpoints():
                     torch.autograd.backward(total, inputs=self._weights)  # type: ignore[arg-type]
@@ -104,8 +102,6 @@ class OptimizerStep:
         self._sums[:2] += values * len(labels)
         self._sums[2] += (predicted == labels).sum()
         self._sums[3] += len(labels)
-        self._predicted.index_fill_(0, predicted, 1)
-        self._labelled.index_add_(0, labels, torch.ones_like(labels, dtype=self._labelled.dtype))
 
 
 @torch.no_grad()

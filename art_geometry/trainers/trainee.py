@@ -5,6 +5,8 @@ from __future__ import annotations
 from functools import cached_property
 
 from art_geometry.adapter.network import Network
+from art_geometry.geometry.jacobians import Model
+from art_geometry.geometry.movable_gates import with_movable_gates
 from art_geometry.runtime.modes import kept_buffers, module_mode
 from art_geometry.runtime.speedups import QuickForward, Workload, in_bfloat16, in_full_precision
 from art_geometry.runtime.trial import Trial
@@ -24,12 +26,17 @@ class Trainee:
     @cached_property
     def forward(self) -> QuickForward:
         """The training logits, for a loss."""
-        return self._checked(second_order=False)
+        return self._checked(self.network.training_logits, second_order=False)
 
     @cached_property
     def twice_differentiable(self) -> QuickForward:
         """The training logits, for a `Linearization`."""
-        return self._checked(second_order=True)
+        return self._checked(self.network.training_logits, second_order=True)
+
+    @cached_property
+    def with_gates(self) -> QuickForward:
+        """`twice_differentiable` with movable gates. They sit inside the speed-ups, which have a ReLU of their own."""
+        return self._checked(with_movable_gates(self.network.training_logits), second_order=True)
 
     @cached_property
     def for_search(self) -> SearchModel:
@@ -37,9 +44,9 @@ class Trainee:
         with module_mode(self.network.model, training=False), kept_buffers(self.network.model):
             return self.network.for_search(self._workload, self.options.mixed_precision)
 
-    def _checked(self, *, second_order: bool) -> QuickForward:
+    def _checked(self, logits: Model, *, second_order: bool) -> QuickForward:
         model, options = self.network.model, self.options
         with module_mode(model, training=True, freeze_batchnorm=options.freeze_batchnorm), kept_buffers(model):
-            trial = Trial(self.network.training_logits, self.network.sample, second_order=second_order, in_weights=True)
+            trial = Trial(logits, self.network.sample, second_order=second_order, in_weights=True)
             precise = in_full_precision(trial, self._workload)
             return in_bfloat16(trial, self._workload, precise, options.mixed_precision) or precise
