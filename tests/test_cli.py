@@ -145,6 +145,15 @@ def test_tied_weights_load_and_two_sets_of_weights_are_refused(tmp_path):
         load_weights(loaded, tmp_path / "two.pt")
 
 
+def test_no_eps_gives_the_whole_curve_and_its_median(run):
+    line = EVALUATE.replace("--eps 26/255", "--points 10 --budget 30")
+    code, out, _ = run(f"{line} --report curve.json --html page.html")
+    curve = ag.RobustnessCurve.load("curve.json")
+    assert code == 0 and json.loads(out)[0]["median_distance"] == curve.median_distance > 0
+    assert curve.reports[0].settings["budget"] == 30 and f"{curve.median_distance:.4g}" in Path("page.html").read_text()
+    assert "A gate needs a radius" in run(f"{line} --fail-under 10%")[2]
+
+
 def test_a_gate_fails_on_a_warning_and_on_a_fall(run):
     assert run(f"{EVALUATE} --report before.json")[0] == 0
     state = digits_classifier().model.state_dict()

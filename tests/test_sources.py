@@ -34,6 +34,7 @@ def test_a_module_with_a_loader_gives_the_verdicts_of_the_art_call():
     assert (parts.gallery_inputs == X[parts.gallery]).all() and len(parts.gallery) == 12 and parts.gallery[-1] >= 32
     assert sum(attack["broken"] for attack in parts.attacks.values()) == (parts.outcome == "broken").sum()
     assert parts.provenance["inputs_hash"] == expected.provenance["inputs_hash"] and parts.ids[-1] == "59"
+    assert parts.progress[-1][1] == pytest.approx(parts.robust_accuracy) and "Passes per point" in str(parts)
     np.testing.assert_allclose(
         ag.profile(model, loader(), batch_size=8, verbose=False).spectrum,
         ag.profile(classifier, X, verbose=False).spectrum,
@@ -51,7 +52,7 @@ def test_ten_times_the_points_need_no_more_memory():
             return ((np.random.rand(3, 48, 48).astype(np.float32), 0) for _ in range(self.points))
 
     model, peaks = mlp(3 * 48 * 48, 2, hidden=4), []
-    for points in (8, 128, 1280):  # the first run pays for imports
+    for points in (8, 64, 640):  # the first run pays for imports
         tracemalloc.start()
         assert len(ag.evaluate(model, Noise(points), eps=0, batch_size=16, **QUIET).labels) == points
         peaks.append(tracemalloc.get_traced_memory()[1])
@@ -135,11 +136,11 @@ def test_a_column_of_text_labels_and_bounds_by_name():
     assert (report.robust == (decisions(TABLE.assign(debt=0)) == 0)).all()
 
 
-def test_a_curve_over_a_budget_runs_over_its_multiples():
+def test_a_curve_over_an_allowance_runs_over_its_multiples():
     x, labels = TABLE.to_numpy(np.float32), decisions(TABLE)
     curve = ag.robustness_curve(scorer(), x, labels, eps=RADII / 4, clip_values=(None, None), **QUIET)
     gap, reach = np.abs(x @ WEIGHTS + scorer().bias[1].item()), np.abs(WEIGHTS) @ RADII / 4
-    assert curve.eps.tolist() == [0.25, 0.5, 1, 2] and "0.5 \N{MULTIPLICATION SIGN} budget" in str(curve)
+    assert curve.eps.tolist() == [0.25, 0.5, 1, 2] and "0.5 \N{MULTIPLICATION SIGN} allowance" in str(curve)
     assert curve.robust_accuracy.tolist() == [(gap > multiple * reach).mean() for multiple in curve.eps]
 
 

@@ -57,7 +57,7 @@ def radii(
         return radius
     flags = per_feature(schema.mask(mask), "mask", shape)
     if not np.isin(flags, (0, 1)).all():
-        raise ValueError("mask must hold only 0 and 1. To give features budgets of their own, pass an array as eps.")
+        raise ValueError("mask must hold only 0 and 1. To give features allowances of their own, pass an array as eps.")
     return radius * network.tensor(flags)
 
 
@@ -74,7 +74,7 @@ def check_room(threat: ThreatModel, schema: Schema) -> None:
     if not isinstance(threat, ConstrainedThreat):
         return
     radius = threat.radius.amax(0).expand_as(threat.rules.step)
-    # A switch of category moves two columns, which share the budget.
+    # A switch of category moves two columns, which share the allowance.
     least = torch.where(threat.rules.grouped, 2 ** (1 / threat.norm), threat.rules.step)
     stuck = (radius > 0) & (radius < least * (1 - _ROUNDING))
     if stuck.any() and (stuck == (radius > 0)).all():

@@ -50,7 +50,12 @@ def _demo(command: argparse.ArgumentParser) -> None:
 def _evaluate(command: argparse.ArgumentParser) -> None:
     flags.model_and_data(command)
     add = command.add_argument_group("the attacker").add_argument
-    add("--eps", nargs="+", type=number, help="radius in the model's units, like 8/255; several give a curve")
+    add(
+        "--eps",
+        nargs="+",
+        type=number,
+        help="radius in the model's units, like 8/255; several give a curve, and none the whole curve",
+    )
     add("--threat", metavar="FILE", help="JSON with a table's columns, eps, mask, clip_values and constraints")
     add("--multiples", nargs="+", type=number, metavar="N", help="a curve over these multiples of that file's eps")
     add("--grid", type=number, metavar="STEP", help="keep examples on a grid: 1/255 for 8-bit images")
@@ -76,6 +81,7 @@ def _evaluate(command: argparse.ArgumentParser) -> None:
 
     add = command.add_argument
     add("--protocol", help="thorough (default), standard for AutoAttack alone, or fast")
+    add("--budget", type=count, metavar="PASSES", help="passes per point for the search (default: until it settles)")
     add("--threshold", type=number, metavar="P", help="the probability above which a binary model predicts class 1")
     add("--batch-size", type=count, default=250, help="points attacked together (default 250)")
     flags.long_run(command)

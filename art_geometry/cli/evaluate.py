@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from argparse import Namespace
 from dataclasses import replace
 from functools import partial
@@ -21,18 +22,31 @@ from art_geometry.reporting.gates import Gate
 from art_geometry.reporting.report import Report
 from art_geometry.runtime.randomness import seeded
 
-_PASSED_ON = ("norm", "protocol", "seed", "batch_size", "checkpoint", "mixed_precision", "threshold", "keep_examples")
+_PASSED_ON = (
+    "norm",
+    "protocol",
+    "budget",
+    "seed",
+    "batch_size",
+    "checkpoint",
+    "mixed_precision",
+    "threshold",
+    "keep_examples",
+)
 
 
 def run(args: Namespace) -> Result:
     check_outputs(args, args.report, args.html, args.csv, args.latex)
     threat = read_threat(args.threat, args.grid)
-    if ("eps" in threat) == bool(args.eps):
+    if "eps" in threat and args.eps:
         raise ValueError("Give the radius once: with --eps, or as eps in the file of --threat.")
     if args.multiples and args.eps:
-        raise ValueError("--multiples is for the budget in the file of --threat. --eps takes several radii itself.")
-    is_curve = bool(args.multiples) or len(args.eps or ()) > 1
+        raise ValueError("--multiples is for the allowance in the file of --threat. --eps takes several radii itself.")
+    has_radius = "eps" in threat or bool(args.eps)
+    is_curve = not has_radius or bool(args.multiples) or len(args.eps or ()) > 1
     gate = _gate(args, is_curve)
+    if gate is not None and not has_radius:
+        raise ValueError("A gate needs a radius to judge. Pass --eps.")
     columns = threat.pop("columns", None)
     args.columns = args.columns or columns
     with seeded(args.seed):
@@ -54,6 +68,9 @@ def run(args: Namespace) -> Result:
                 write(path, overwrite=args.force)
 
     summaries = [summary(report) for report in reports]
+    if not has_radius and isinstance(result, RobustnessCurve):
+        median = result.median_distance if math.isfinite(result.median_distance) else None
+        summaries = [entry | {"median_distance": median} for entry in summaries]
     if verdict is None:
         return Result(str(result), summaries if is_curve else summaries[0], save=save)
     summaries[-1]["gate"] = {"passed": bool(verdict), "checks": [check._asdict() for check in verdict.checks]}

@@ -20,7 +20,7 @@ from art_geometry.adapter.keywords import refuse_unknown
 from art_geometry.adapter.network import Network, check_classifier, opened
 from art_geometry.adapter.schema import Schema
 from art_geometry.adapter.threats import check_room, non_negative, threat_model
-from art_geometry.evaluation import budgets
+from art_geometry.evaluation import allowances
 from art_geometry.evaluation.distances import distances, nearest_examples, spanning_radii
 from art_geometry.evaluation.feed import DataOptions, Feed
 from art_geometry.evaluation.in_parts import in_parts, require_shared
@@ -145,7 +145,7 @@ def robustness_curve(
 
     A point that survives a radius is not attacked at smaller ones, and an example counts at all larger ones.
     With no `eps`, each point's smallest change is found, which gives the whole curve; the protocol then checks it at
-    five radii. With `multiples`, `eps` is a budget per feature, and the curve runs over those multiples of it. A budget
+    five radii. With `multiples`, `eps` is an allowance per feature, and the curve runs over those multiples of it. One
     by column name has the multiples 0.25, 0.5, 1 and 2 by default. `options` are the keywords of `evaluate`.
     """
     defaults = evaluate.__kwdefaults__ or {}
@@ -155,13 +155,13 @@ def robustness_curve(
     feed, given = Feed(classifier, x, y, data), Options(**keywords)
     if eps is None:
         if multiples is not None or given.constraints is not None:
-            raise ValueError("multiples and constraints need eps, the budget of each feature.")
+            raise ValueError("multiples and constraints need eps, the allowance of each feature.")
         return _whole_curve(feed, given)
-    if multiples is None and not budgets.is_budget(eps, x, y):
+    if multiples is None and not allowances.is_allowance(eps, x, y):
         return RobustnessCurve(_at_radii(feed, _ascending(eps, "eps"), given, along_curve=True))
-    factors = _ascending(budgets.MULTIPLES if multiples is None else multiples, "multiples")
-    reports = _at_radii(feed, [budgets.times(eps, factor) for factor in factors], given, along_curve=True)
-    return RobustnessCurve(list(map(budgets.as_multiple, reports, factors)))
+    factors = _ascending(allowances.MULTIPLES if multiples is None else multiples, "multiples")
+    reports = _at_radii(feed, [allowances.times(eps, factor) for factor in factors], given, along_curve=True)
+    return RobustnessCurve(list(map(allowances.as_multiple, reports, factors)))
 
 
 def _ascending(values: Any, name: str) -> list[float]:

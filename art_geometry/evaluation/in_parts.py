@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -54,6 +55,8 @@ def in_parts(feed: Feed, options: Options, measure: Measure, *, whole: bool = Fa
                 reports = [_placed(report, done) for report in reports]
             total = list(map(merged, total, reports)) if total else reports
             del part  # before the next one is read
+            if done:
+                gc.collect()  # a run's objects refer to each other, and would pile up with their arrays
     provenance = _provenance(feed)
     limits = {"own_labels": feed.own_labels, "flip_from": feed.flip_from}
     return [

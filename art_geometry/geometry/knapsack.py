@@ -1,6 +1,6 @@
 """The valid point that gains most along a gradient, which on a linear model is the worst case.
 
-In L-infinity each feature is on its own. In other norms they share a budget, ``sum(|change / radius|^p) <= 1``, and
+In L-infinity each feature is on its own. In other norms they share an allowance, ``sum(|change / radius|^p) <= 1``, and
 the choice is a knapsack problem. Categories and columns of a few whole steps are enumerated, keeping only the
 combinations that no cheaper one beats. The other features share what each combination leaves.
 """
@@ -52,12 +52,12 @@ def best_response(threat: ConstrainedThreat, x: Tensor, gradient: Tensor) -> Ten
             change[:, group] = gains * (torch.zeros_like(x[:, group]).scatter(1, choice, 1) - x[:, group])
     else:
         size = max(1, _HELD_VALUES // (x[0].numel() * (_MOST_COMBINATIONS if x.ndim == 2 else 1)))
-        parts = in_chunks(lambda rows: _share_budget(threat[rows], x[rows], gradient[rows]), len(x), size)
+        parts = in_chunks(lambda rows: _share_allowance(threat[rows], x[rows], gradient[rows]), len(x), size)
         change = torch.cat(list(parts))
     return threat.project(x, x + change)
 
 
-def _share_budget(threat: ConstrainedThreat, x: Tensor, gradient: Tensor) -> Tensor:
+def _share_allowance(threat: ConstrainedThreat, x: Tensor, gradient: Tensor) -> Tensor:
     rules, (down, up) = threat.rules, threat.room(x)
     room = (up * (gradient > 0) - down * (gradient < 0)) * ~rules.grouped
     flat = [part.expand_as(x).flatten(1).double() for part in (gradient, threat.radius, room, rules.step)]
@@ -107,8 +107,8 @@ def _combine(problem: _Problem, combinations: Tensor, options: Tensor) -> Tensor
     return _take(combinations, chosen // options.shape[1]) + _take(options, chosen % options.shape[1])
 
 
-def _fill(problem: _Problem, budget: Tensor) -> Tensor:
-    """The best use of each `budget`, by bisection on its price: a feature moves until its gain falls to that price."""
+def _fill(problem: _Problem, allowance: Tensor) -> Tensor:
+    """The best use of each `allowance`, by bisection on a price: a feature moves until its gain falls to that."""
     log_worth = (problem.gradient.abs() * problem.radius).log()[:, None]
     radius, room, step = problem.radius[:, None], problem.room[:, None], problem.step[:, None]
 
@@ -117,10 +117,10 @@ def _fill(problem: _Problem, budget: Tensor) -> Tensor:
         length = torch.where(step > 0, (share * radius / step).round() * step, share * radius)
         return room.sign() * length.minimum(room.abs())
 
-    affordable = log_worth.amax(2).nan_to_num(neginf=0).expand_as(budget) + _LOG_PRICE_RANGE
+    affordable = log_worth.amax(2).nan_to_num(neginf=0).expand_as(allowance) + _LOG_PRICE_RANGE
     for halving in range(_BISECTIONS):
         tried = affordable - _LOG_PRICE_RANGE / 2**halving
-        affordable = torch.where(problem.cost(change_at(tried)) <= budget, tried, affordable)
+        affordable = torch.where(problem.cost(change_at(tried)) <= allowance, tried, affordable)
     return change_at(affordable)
 
 

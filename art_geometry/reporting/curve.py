@@ -96,7 +96,9 @@ class RobustnessCurve:
         """Write one self-contained page with the curve, the warnings and a grid of examples."""
         from art_geometry.reporting.page import page
 
-        storage.write_text(path, page(self.reports, self.warnings, gate), overwrite)
+        median = None if self.distances is None else self.median_distance
+        html = page(self.reports, self.warnings, gate, plot=self.plot, median_distance=median)
+        storage.write_text(path, html, overwrite)
 
     def _distances(self) -> np.ndarray:
         if self.distances is None:

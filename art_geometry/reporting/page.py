@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -16,6 +16,8 @@ from art_geometry.reporting.gates import GateResult
 from art_geometry.reporting.tables import Table, encodable, number_text
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
     from art_geometry.reporting.report import Report
 
 _TEMPLATES = jinja2.Environment(
@@ -46,7 +48,15 @@ class Example(NamedTuple):
     changes: list[str]
 
 
-def page(reports: list[Report], warnings: Sequence[Caveat], gate: GateResult | None) -> str:
+def page(
+    reports: list[Report],
+    warnings: Sequence[Caveat],
+    gate: GateResult | None,
+    *,
+    plot: Callable[[Axes], object] | None = None,
+    median_distance: float | None = None,
+) -> str:
+    """`plot` draws a curve."""
     report = _headline(reports) if gate is None else reports[-1]  # a gate judges a curve's largest radius
     changes = wording.changes_by_point(report)
     html = _TEMPLATES.get_template("page.html").render(
@@ -56,7 +66,8 @@ def page(reports: list[Report], warnings: Sequence[Caveat], gate: GateResult | N
         noun=wording.noun(report),
         gate=gate,
         warnings=warnings,
-        curve=pictures.data_url(plots.curves([reports], for_page=True)._repr_png_()) if len(reports) > 1 else None,
+        curve=plot and _curve(plot),
+        median=median_distance and np.isfinite(median_distance) and wording.typical_change(report, median_distance),
         by_radius=_by_radius(reports),
         examples=[_example(report, position, changes) for position in range(len(report.gallery))],
         weak_columns=_weak_columns(report),
@@ -74,10 +85,18 @@ def page(reports: list[Report], warnings: Sequence[Caveat], gate: GateResult | N
 
 
 def _headline(reports: list[Report]) -> Report:
-    """Of a curve, the budget as it was given, or else the first radius to halve the accuracy."""
+    """Of a curve, the allowance as it was given, or else the first radius to halve the accuracy."""
     as_given = (report for report in reports if report.threat.get("multiple") == 1)
     halved = (report for report in reports if report.robust_accuracy <= report.clean_accuracy / 2)
     return next(chain(as_given, halved), reports[-1])
+
+
+def _curve(plot: Callable[[Axes], object]) -> str:
+    """Small enough for its labels to be read on a phone."""
+    figure = plots.NotebookFigure(4.6, 3)
+    plot(axes := figure.subplots())
+    axes.legend([]).remove()  # the heading names the model
+    return pictures.data_url(figure._repr_png_())
 
 
 def _by_radius(reports: list[Report]) -> Table:

@@ -33,11 +33,11 @@ class NotebookFigure(Figure):
         return buffer.getvalue()
 
 
-def curves(series: list[list[Report]], axes: Axes | None = None, *, for_page: bool = False) -> Any:
+def curves(series: list[list[Report]], axes: Axes | None = None) -> Any:
     norms = {report.norm for reports in series for report in reports}
     if len(norms) > 1:
         raise ValueError("Curves in different norms cannot share an axis; plot each norm apart.")
-    axes = axes or (NotebookFigure(4.6, 3) if for_page else NotebookFigure(6.4, 3.8)).subplots()
+    axes = axes or NotebookFigure(6.4, 3.8).subplots()
     lines = []
     for reports in series:
         points = [(r.eps, r.robust_accuracy, *r.robust_interval) for r in reports]
@@ -48,12 +48,11 @@ def curves(series: list[list[Report]], axes: Axes | None = None, *, for_page: bo
             eps, accuracy, marker="o" if len(eps) <= 2 * _MOST_TICKS else "", markersize=4, clip_on=False
         )
         axes.fill_between(eps, low, high, color=lines[-1].get_color(), alpha=0.15, linewidth=0)
-    unit = "times the budget" if "multiple" in series[0][0].threat else "eps"
+    unit = "times the allowance" if "multiple" in series[0][0].threat else "eps"
     _mark_radii(axes, sorted({report.eps for reports in series for report in reports} - {0}))
     axes.set(xlabel=f"Allowed change ({norm_name(norms.pop())}, {unit})", ylabel="Robust accuracy", ylim=(0, 1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    if not for_page:
-        axes.legend(lines, [literal(reports[0].name) for reports in series], frameon=False)
+    axes.legend(lines, [literal(reports[0].name) for reports in series], frameon=False)
     return tidy(axes)
 
 

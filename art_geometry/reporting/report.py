@@ -48,7 +48,7 @@ class Report:
 
     Attributes:
         protocol: The attacks that stand behind the figure.
-        eps: The radius, or the largest one if it varies. On a curve over a budget, the multiple of that budget.
+        eps: The radius, or the largest one if it varies. On a curve over an allowance, the multiple of that allowance.
         eps_share: eps over the input's range.
         ids: Each point's file name, its label in a DataFrame's index, or its position.
         labels: Each point's true class, or with `own_labels`, the model's decision.
@@ -201,7 +201,7 @@ class Report:
 
     def _radius(self) -> str:
         if "multiple" in self.threat:
-            return f"{self.eps:g} \N{MULTIPLICATION SIGN} budget"
+            return f"{self.eps:g} \N{MULTIPLICATION SIGN} allowance"
         if self.settings["uniform_eps"]:
             return radius_text(self.eps)
         return "by column" if "columns" in self.threat else f"up to {radius_text(self.eps)}"

@@ -38,10 +38,16 @@ def allowed_change(report: Report) -> str:
     if not report.settings["uniform_eps"] or "multiple" in report.threat:
         times = "" if report.threat.get("multiple", 1) == 1 else f"{number_text(report.eps)} times "
         shared = "" if report.norm == np.inf else f", all together within an {norm_name(report.norm)} length of 1"
-        return f"each {part} by up to {times}its own budget{shared}"
+        return f"each {part} by up to {times}its own allowance{shared}"
     if report.norm == np.inf:
         return f"each {part} by up to {radius_text(report.eps)}"
     return f"the {part}s by a total ({norm_name(report.norm)}) length of up to {radius_text(report.eps)}"
+
+
+def typical_change(report: Report, median: float) -> str:
+    held = "" if report.own_labels else " that it gets right"
+    length = f"{radius_text(median)} or less ({norm_name(report.norm)})"
+    return f"Half of the {noun(report)}s{held} can be flipped by a change of {length}."
 
 
 def scope(report: Report) -> list[str]:
@@ -64,7 +70,7 @@ def threat_facts(report: Report) -> list[tuple[str, str]]:
             )
         if "radius" in threat and not report.settings["uniform_eps"]:
             fixed = float(np.mean(threat["radius"] == 0))
-            facts.append(("Budgets", f"{_span(threat['radius'])}; {fixed:.1%} of the features cannot change"))
+            facts.append(("Allowances", f"{_span(threat['radius'])}; {fixed:.1%} of the features cannot change"))
     if threat.get("grid"):
         facts.append(("Grid", f"values move in steps of {radius_text(threat['grid'])}"))
     if report.settings.get("threshold") is not None:

@@ -42,7 +42,7 @@ class SmallestChange:
             best = self._better(best, torch.where(ranks == rank, x, best))
         best = self._shortened(best)
 
-        # The field that can gain most may have coarse steps, where a weaker one needs less of its budget.
+        # The field that can gain most may have coarse steps, where a weaker one needs less of its allowance.
         for rank in tried[1:]:
             single = best_response(threat, x, gradient * (ranks == rank))
             if self._flips(single).any():
@@ -62,7 +62,7 @@ class SmallestChange:
         return values.new_zeros(len(values), self._fields).index_add(1, self._field_of, values)
 
     def _better(self, best: Tensor, other: Tensor) -> Tensor:
-        """Of two points, the one that flips with fewer fields, and then with less of the budget."""
+        """Of two points, the one that flips with fewer fields, and then with less of the allowance."""
         cost_of_best, cost_of_other = (
             self._by_field((end != self._x).to(end.dtype)).count_nonzero(1) + self._threat.size(self._x, end) / 2
             for end in (best, other)

@@ -1,4 +1,4 @@
-"""Curves over the multiples of a budget that differs by feature."""
+"""Curves over the multiples of an allowance that differs by feature."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from art_geometry.reporting.report import Report
 MULTIPLES = (0.25, 0.5, 1.0, 2.0)
 
 
-def is_budget(eps: Any, x: Any, y: Any) -> bool:
-    """A list of radii is in order, so one that is not, and has an entry for each feature, is a budget."""
+def is_allowance(eps: Any, x: Any, y: Any) -> bool:
+    """A list of radii is in order, so one that is not, and has an entry for each feature, is an allowance."""
     if is_named(eps) or np.ndim(eps) > 1:
         return True
     shape = getattr(x, "shape", ())
@@ -28,10 +28,10 @@ def is_budget(eps: Any, x: Any, y: Any) -> bool:
     return not ((steps > 0).all() or (steps < 0).all())
 
 
-def times(budget: Any, multiple: float) -> Any:
-    if isinstance(budget, Mapping):
-        return {column: multiple * non_negative(radius, "eps") for column, radius in budget.items()}
-    return multiple * (budget if isinstance(budget, pd.Series | pd.DataFrame) else non_negative(budget, "eps"))
+def times(allowance: Any, multiple: float) -> Any:
+    if isinstance(allowance, Mapping):
+        return {column: multiple * non_negative(radius, "eps") for column, radius in allowance.items()}
+    return multiple * (allowance if isinstance(allowance, pd.Series | pd.DataFrame) else non_negative(allowance, "eps"))
 
 
 def as_multiple(report: Report, multiple: float) -> Report:
