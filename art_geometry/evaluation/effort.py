@@ -21,7 +21,7 @@ from art_geometry.search.model import SearchModel
 from art_geometry.search.stages import Found, Points, Stage, StageKind
 
 BATCHES_PER_SEARCH = 4  # our searches cost less per point in larger batches, and their draws are theirs to choose
-_MOST_ROUNDS = 30
+_MOST_ROUNDS = 40
 _FEW_GAINS = 8  # so few say little about the largest, and double the reach
 _BUSY_MULTIPLICATIONS, _MOST_BUSY_ROWS = 8e6, 32  # a smaller pass costs mostly Python's time
 
@@ -42,33 +42,42 @@ class Effort(NamedTuple):
     worth: int = 100_000
     near: float = 0.03
     patience: int = 1
-    costly: float = 0.05
+    costly: float = 0.15
 
 
 @dataclass
 class Grading:
-    """The rule at work on one radius. `gains` holds each method's gains in the latest round that it ran."""
+    """The rule at work on one radius.
+
+    Attributes:
+        gains: Each method's gains in the latest round that it ran.
+        successful: The methods whose reach has let a costlier one start.
+    """
 
     standings: Standings
     methods: Sequence[Method]
     gains: dict[str, np.ndarray] = field(default_factory=dict)
+    successful: set[str] = field(default_factory=set)
 
     def run(self, effort: Effort, most_passes: float = math.inf) -> None:
         """`most_passes` counts all that the standings have spent."""
         for number in range(_MOST_ROUNDS):
-            before = self.standings.passes()
-            for method in self.methods:
-                if self._is_due(method, effort):
-                    patient = number < effort.patience and _restarts_at_random(method)
-                    least_reach = max(effort.near if patient else 0, method.first_reach if number == 0 else 0)
-                    self._take_turn(method, effort, least_reach, most_passes)
-            if self.standings.passes() == before:
+            # The methods that have only one turn wait for the others to stall, when margins are the best guide.
+            if not any(self._round(effort, number, most_passes, repeating) for repeating in (True, False)):
                 return
 
-    def _is_due(self, method: Method, effort: Effort) -> bool:
-        if method.name in self.gains:
-            return method.repeats
-        return method.after is None or self._reach(method.after, effort) > effort.costly
+    def _round(self, effort: Effort, number: int, most_passes: float, repeating: bool) -> bool:
+        """Whether any method took a turn."""
+        before = self.standings.passes()
+        for method in self.methods:
+            unlocked = method.after is None or method.after.name in self.successful
+            if method.repeats == repeating and unlocked and (repeating or method.name not in self.gains):
+                patient = number < effort.patience and _restarts_at_random(method)
+                least_reach = max(effort.near if patient else 0, method.first_reach if number == 0 else 0)
+                self._take_turn(method, effort, least_reach, most_passes)
+                if self._reach(method, effort) > effort.costly:
+                    self.successful.add(method.name)
+        return self.standings.passes() > before
 
     def _reach(self, method: Method, effort: Effort) -> float:
         if (gains := self.gains.get(method.name)) is None:

@@ -46,7 +46,6 @@ class Method(NamedTuple):
 def methods(model: SearchModel, threat: ThreatModel, seed: int) -> list[Method]:
     windows = _own("black box", Windows(steps=100, start=Start.BEST))
     probes = _own("black box (probes)", Probes.for_shape(model.trial.sample.shape[1:]), after=windows)
-    restarts = _own("black box (restarts)", Windows(steps=500), rivals=2, after=probes)
     own = [
         # Soft gates mislead on some pairs, so any that the first look has halved also gets true gradients.
         _own("true gradients", _TRUE, rivals=USUAL_RIVALS, first_reach=0.5),
@@ -57,13 +56,13 @@ def methods(model: SearchModel, threat: ThreatModel, seed: int) -> list[Method]:
         _own("polish", POLISH),
         windows,
         probes,
-        restarts,
+        _own("black box (restarts)", Windows(steps=500), rivals=2, after=probes),
     ]
     if not autoattack.covers(threat) or model.is_random:
         return own
     first, *gradients, square = autoattack.members(model.nb_classes, randomized=False)
     apgd = _member(first, seed)
-    return [*own, apgd, *(_member(member, seed, after=apgd) for member in gradients), _member(square, seed, restarts)]
+    return [*own, apgd, *(_member(member, seed, after=apgd) for member in gradients), _member(square, seed, probes)]
 
 
 def _own(name: str, search: Descent | Windows | Probes, **options: Any) -> Method:

@@ -16,7 +16,7 @@ from art_geometry.search.pairs import Pairs
 
 MOST_PROBES = 800
 _RIVALS = 9
-_STRIDES = (2.0, 0.7, 0.3)  # in radii
+_STRIDES = (2.0, 1.0, 0.5, 0.25, 0.12)  # in radii
 _PROBE_WIDTH = 4  # in units of what each feature gets when a perturbation is spread evenly
 
 
@@ -39,7 +39,9 @@ class Probes(NamedTuple):
         x, threat, start = pairs.points.x[rows], pairs.points.threat[rows], best[rows]
         tiles = _tiles(x.shape[1:]).to(x.device)
         # A wide probe sees across the steps of a staircase. It heads back towards the input, or else into the box.
-        width = threat.radius * min(1.0, _PROBE_WIDTH / tiles.numel() ** (1 / threat.norm))
+        # Its width is drawn, so that a second turn from the same point learns something new.
+        share = _PROBE_WIDTH / tiles.numel() ** (1 / threat.norm) * 2 ** x.new_empty(len(x)).uniform_(-1, 0.5)
+        width = threat.radius * vectors.per_row(share.clamp_max(1), x)
         blocked = threat.clip(start + width) - start < start - threat.clip(start - width)
         signs = torch.where((start > x) | ((start == x) & blocked), -1.0, 1.0).to(x.dtype)
         if self.steps < tiles.numel():  # a tile's features move as one
