@@ -26,7 +26,7 @@ from art_geometry.geometry import fisher_spectrum, hessian_vector_product, isome
 from art_geometry.runtime import speedups
 from art_geometry.runtime.second_order import RECURRENT
 from tests.kinds import Recurrent
-from tests.support import DEVICE, Apply, digits, digits_classifier, mlp, weights, wrap
+from tests.support import DEVICE, Apply, digits, digits_classifier, mlp, titles, weights, wrap
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="the references run on the CPU")
 X, Y = (part[:24] for part in digits()[2:])
@@ -376,8 +376,10 @@ def test_converted_models_get_the_same_verdicts(name, robust):
 @pytest.mark.filterwarnings("ignore")
 def test_a_quantized_model_is_evaluated_without_gradients():
     model = quantization.quantize_dynamic(trained(), {nn.Linear})
-    report = evaluate(wrap(model, (1, 8, 8), 10, lr=None), X[:8], Y[:8], eps=0.3)
-    assert report.clean_accuracy > 0.8 and report.robust_accuracy == 0 and report.warnings
+    report = evaluate(wrap(model, (1, 8, 8), 10, lr=None), X[:8], Y[:8], eps=0.1)
+    unquantized = evaluate(wrap(trained(), (1, 8, 8), 10, lr=None), X[:8], Y[:8], eps=0.1)
+    assert 0 < report.robust_accuracy <= unquantized.robust_accuracy < report.clean_accuracy
+    assert "Zero gradients" in titles(report)
 
 
 @pytest.mark.parametrize("cast", [lambda ids: ids, torch.Tensor.long], ids=["as given", "cast by the model"])

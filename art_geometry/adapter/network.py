@@ -122,7 +122,7 @@ class Network:
     def for_search(self, workload: Workload, mixed_precision: MixedPrecision = False) -> SearchModel:
         """Call it, and use the result, in eval mode."""
         forward = in_full_precision(self.trial, workload)
-        model = SearchModel(self.trial, forward, workload, self.unit, self.passes, is_random=self.is_random)
+        model = SearchModel(self.trial, forward, workload, self.unit, self.passes, lambda: self.is_random)
         return model.with_bfloat16(mixed_precision)
 
     @cached_property

@@ -23,7 +23,7 @@ from art_geometry.search.stages import Found, Points, Stage, StageKind
 BATCHES_PER_SEARCH = 4  # our searches cost less per point in larger batches, and their draws are theirs to choose
 _MOST_ROUNDS = 40
 _FEW_GAINS = 8  # so few say little about the largest, and double the reach
-_BUSY_MULTIPLICATIONS, _MOST_BUSY_ROWS = 8e6, 32  # a smaller pass costs mostly Python's time
+_BUSY_MULTIPLICATIONS, _MOST_BUSY_ROWS = 5e6, 32  # a smaller pass costs mostly Python's time
 
 
 class Effort(NamedTuple):
@@ -41,7 +41,7 @@ class Effort(NamedTuple):
     slack: float = 2.0
     worth: int = 100_000
     near: float = 0.03
-    patience: int = 1
+    patience: int = 2
     costly: float = 0.15
 
 

@@ -81,13 +81,13 @@ def _profile(
         movable = radii(network, 1.0, "eps", mask, x.shape, schema)
 
         def measure(rows: slice) -> int:
-            at = model.linearize(network.tensor(x[rows]))
+            at = model.linearize(network.tensor(x[rows]), twice=False)
             gram = fisher_gram(at, movable if len(movable) == 1 else movable[rows])
             logits[rows] = at.logits.detach().cpu()
             spectrum[rows] = eigenvalues(gram.double()).flip(1).clamp_min(0).cpu()
             return len(gram)
 
-        size = min(batch_size, rows_per_chunk(model.linearize(network.sample)))
+        size = min(batch_size, rows_per_chunk(model.linearize(network.sample, twice=False)))
         with ranks.progress_bar(len(x), "Profile", verbose) as progress:
             for done in in_chunks(measure, len(x), size):
                 progress.update(done)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 _LEAST_WEIGHTS = 2**15
+LEAST_INPUT_VALUES = 20481  # torch sends a smaller convolution to a slow kernel of its own
 
 
 def has_slow_matrix_products() -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -59,6 +59,7 @@ class QuickForward:
 
     def __init__(self, trial: Trial, speedups: Sequence[Speedup], *, constant_weights: bool = False) -> None:
         self._forward, self.speedups, self.logit_error = trial.forward, tuple(speedups), 0.0
+        self.checked = False
         self._weights = WeightForms(
             trial,
             constant=constant_weights and bool(speedups),
@@ -88,6 +89,12 @@ class QuickForward:
         self._weights.finish_pass()
         return logits
 
+    def _dense(self, convolve: Any, proceed: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """The check must meet the replacement, however few its rows."""
+        if self.checked and input.numel() < products.LEAST_INPUT_VALUES:
+            return proceed(input, *args, **kwargs)
+        return products.dense_as_convolution(convolve, proceed, input, *args, **kwargs)
+
     def _rules(self) -> Iterator[Rules]:
         thin, every = Speedup.THIN_GRADIENT in self.speedups, Speedup.DOUBLE_BACKWARD in self.speedups
         convolution = partial(convolutions.with_input_gradient, thin=thin, every=every)
@@ -97,7 +104,7 @@ class QuickForward:
         if every:
             yield SELECTIONS
         if Speedup.DENSE in self.speedups:
-            yield {F.linear: partial(products.dense_as_convolution, partial(convolution, torch.conv2d))}
+            yield {F.linear: partial(self._dense, partial(convolution, torch.conv2d))}
         if Speedup.ATTENTION in self.speedups:
             yield {F.scaled_dot_product_attention: products.attention_as_products}
 
@@ -155,7 +162,7 @@ def _checked(trial: Trial, workload: Workload, speedups: list[Speedup], toleranc
         logit_error, gradient_error = _errors(trial.observe(quick.forced), trial.reference)
     except Exception:  # the plain pass has just run, so whatever fails here is the speed-up's doing
         return None
-    quick.logit_error = logit_error
+    quick.checked, quick.logit_error = True, logit_error
     return quick if logit_error <= tolerance.logits and gradient_error <= tolerance.gradient else None
 
 

@@ -19,8 +19,7 @@ from art_geometry.runtime.switch import Speedup, allowed_speedups
 from art_geometry.runtime.trial import Trial
 from art_geometry.search.soft_gates import SoftGates
 
-# The check sees only a few rows, and a margin holds the errors of two logits.
-_ERROR_HEADROOM = 4
+_ERROR_HEADROOM = 2  # a margin holds the errors of two logits
 AVERAGED_DRAWS = 8
 
 
@@ -39,7 +38,6 @@ class SearchModel:
     Attributes:
         unit: The size of the input's range, per feature.
         full_precision: The same model without bfloat16, if this one uses it.
-        is_random: Whether the logits vary between calls.
         draws: How many passes each result is the mean of.
         draw_seed: If set, each call makes the same draws, so that two inputs can be compared.
     """
@@ -49,15 +47,19 @@ class SearchModel:
     workload: Workload
     unit: Tensor
     passes: Passes
+    test_for_randomness: Callable[[], bool]
     mixed_precision: MixedPrecision = False
     full_precision: SearchModel | None = None
-    is_random: bool = False
     draws: int = 1
     draw_seed: int | None = None
 
     def with_bfloat16(self, wanted: MixedPrecision) -> SearchModel:
         halved = in_bfloat16(self.trial, self.workload, self.forward, wanted)
         return self if halved is None else replace(self, forward=halved, mixed_precision=wanted, full_precision=self)
+
+    @property
+    def is_random(self) -> bool:
+        return self.test_for_randomness()
 
     @cached_property
     def averaged(self) -> SearchModel:
@@ -136,10 +138,10 @@ class SearchModel:
             return values, torch.zeros_like(x)
         return values, torch.autograd.grad(logits, x, slope(values))[0].contiguous()
 
-    def linearize(self, x: Tensor) -> Linearization:
-        """For Jacobians and second derivatives."""
+    def linearize(self, x: Tensor, *, twice: bool = True) -> Linearization:
+        """For Jacobians, and with `twice`, for second derivatives too."""
         self.passes.gradient += len(x)
-        return Linearization(self._twice_differentiable, x)
+        return Linearization(self._twice_differentiable if twice else self.forward, x)
 
     @cached_property
     def _soft_gates(self) -> SoftGates:

@@ -15,7 +15,7 @@ MOST_RIVALS = 32
 
 def spectral_step(model: SearchModel, points: Points) -> Found:
     x, labels, threat = points.x, points.labels, points.threat
-    direction = top_fisher_direction(model.linearize(x), vectors.rescaled(threat.radius), MOST_RIVALS)
+    direction = top_fisher_direction(model.linearize(x, twice=False), vectors.rescaled(threat.radius), MOST_RIVALS)
     size = vectors.length(direction, torch.inf)
     ahead, behind = (threat.project(x, x + threat.ascent(x, sign * direction.nan_to_num(0))) for sign in (1, -1))
     with torch.no_grad():

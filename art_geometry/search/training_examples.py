@@ -70,5 +70,5 @@ def atrm_examples(
         trial = Trial(logits, x[:TRIAL_ROWS])
         if not trial.differentiable:
             raise ValueError("f's output has no gradient in its input: it detaches the input, or runs under no_grad.")
-        model = SearchModel(trial, QuickForward(trial, ()), _NO_SPEEDUPS, unit, Passes())
+        model = SearchModel(trial, QuickForward(trial, ()), _NO_SPEEDUPS, unit, Passes(), lambda: False)
         return ATRMSearch(model, options, Points(x, labels.long(), threat, np.arange(len(x)))).through_gates().x_adv
