@@ -100,13 +100,6 @@ def torchattacks_pgd(model, x, y, eps):
     return torchattacks.PGD(model, eps, eps / 4, 10, random_start=False)(*tensors(x, y)).cpu().numpy()
 
 
-def foolbox_pgd(model, x, y, eps):
-    import foolbox
-
-    attack = foolbox.attacks.LinfPGD(abs_stepsize=eps / 4, steps=10, random_start=False)
-    return attack(foolbox.PyTorchModel(model, (0, 1), DEVICE), *tensors(x, y), epsilons=eps)[1].cpu().numpy()
-
-
 def plain_pgd(model, x, y, eps):
     x, y = tensors(x, y)
     x_adv = x

@@ -1,67 +1,91 @@
-"""The fast protocol beside pyautoattack's standard version, on one thread, in CPU seconds.
+"""The protocols beside pyautoattack's standard version, on one thread, in CPU seconds and in passes.
 
-python -m benchmarks.protocols [fast | standard | curve | standard-curve] [name prefix ...]
+python -m benchmarks.protocols [fast | thorough | standard | curve] [name prefix ...]
+python -m benchmarks.protocols published
 """
 
 import sys
 import time
+import warnings
 
 import numpy as np
 import torch
 
 from art_geometry import evaluate, robustness_curve
-from benchmarks.common import store
+from benchmarks.common import images, store
+from benchmarks.published import HARD, PUBLISHED
 from benchmarks.zoo import CASES, load, reference
 
 
-def timed(function, case, **options):
-    classifier, x, y = load(case.model)
+def timed(function, classifier, x, y, **options):
     evaluate(classifier, x[:2], y[:2], eps=0, verbose=False)  # imports and first calls are not the protocol's
     start = time.process_time()
-    result = function(classifier, x[: case.points], y[: case.points], norm=case.norm, verbose=False, **options)
-    return result, time.process_time() - start
+    result = function(classifier, x, y, verbose=False, **options)
+    return result, round(time.process_time() - start, 2)
+
+
+def on_case(function, case, **options):
+    classifier, x, y = load(case.model)
+    return timed(function, classifier, x[: case.points], y[: case.points], norm=case.norm, **options)
+
+
+def passes(report):
+    return sum(tally["forward_passes"] + tally["gradient_passes"] for tally in report.attacks.values())
 
 
 def against_reference(case, protocol):
-    robust, reference_seconds = reference(case)
-    report, seconds = timed(evaluate, case, eps=case.eps, protocol=protocol)
+    robust, reference_seconds, reference_passes = reference(case)
+    report, seconds = on_case(evaluate, case, eps=case.eps, protocol=protocol)
     return {
-        "held_out": case.held_out,
-        "kind": case.kind,
         "points": case.points,
         "reference": int(robust.sum()),
         "ours": int(report.robust.sum()),
-        "verdicts_that_differ": int((robust != report.robust).sum()),
+        "only_reference_broke": int((report.robust & ~robust).sum()),
         "reference_seconds": round(reference_seconds, 1),
-        "seconds": round(seconds, 2),
-        "speedup": round(reference_seconds / seconds, 2),
-        "audit": report.audit,
-        "warnings": [warning.split(":")[0] for warning in report.warnings],
+        "seconds": seconds,
+        "reference_passes": reference_passes,
+        "passes": passes(report),
+        "warnings": [warning.kind.value for warning in report.warnings],
     }
 
 
-def curve_cost(case, protocol):
+def curve_cost(case):
+    """Ten radii, and the whole curve, against the dearest of those radii alone."""
     radii = np.linspace(case.eps / 10, case.eps, 10)
-    curve, seconds = timed(robustness_curve, case, eps=radii, protocol=protocol)
-    # Standard AutoAttack costs most where most points survive, which is at the smallest radius.
-    singles = [
-        timed(evaluate, case, eps=eps, protocol=protocol) for eps in (radii if protocol == "fast" else radii[:1])
-    ]
+    curve, seconds = on_case(robustness_curve, case, eps=radii, protocol="fast")
+    whole, whole_seconds = on_case(robustness_curve, case, protocol="fast")
+    singles = [on_case(evaluate, case, eps=eps, protocol="fast") for eps in radii]
+    alone = np.array([report.robust_accuracy for report, _ in singles])
     return {
-        "curve": [int(report.robust.sum()) for report in curve.reports],
-        "single": [int(report.robust.sum()) for report, _ in singles],
-        "seconds": round(seconds, 2),
-        "ratio_to_dearest_radius": round(seconds / max(cost for _, cost in singles), 2),
+        "dearest_radius_seconds": max(cost for _, cost in singles),
+        "seconds": seconds,
+        "most_points_over": round(100 * float((curve.robust_accuracy - alone).max()), 1),
+        "whole_seconds": whole_seconds,
+        "whole_most_points_over": round(100 * float((whole.accuracy_at(radii) - alone).max()), 1),
     }
+
+
+def published():
+    for name, known in PUBLISHED.items():
+        classifier, x, y = load(name)
+        sizes = [1000, len(x)] if len(x) > 1000 else [len(x)]
+        runs = [timed(evaluate, classifier, x[:n], y[:n], eps=known.eps, protocol="fast") for n in sizes]
+        result = {"points": sizes, "seconds": [seconds for _, seconds in runs], "passes": [passes(r) for r, _ in runs]}
+        store("published", name, result | {"ours": round(100 * runs[-1][0].robust_accuracy, 2)})
+    x, y = (part[HARD] for part in images("mnist")[2:])
+    reports = [evaluate(load("mnist_cnn_a_adv")[0], x, y, eps=0.3, seed=seed, verbose=False) for seed in range(3)]
+    store("published", "hard", {"points": len(x), "broken": [int((~report.robust).sum()) for report in reports]})
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
     task, *prefixes = sys.argv[1:] or ["fast"]
-    for case in CASES:
+    if task == "published":
+        published()
+    for case in CASES if task != "published" else ():
         if case.name.startswith(tuple(prefixes) or ""):
-            if task.endswith("curve"):
-                protocol = "standard" if task == "standard-curve" else "fast"
-                store("curves", f"{case.name} {protocol}", curve_cost(case, protocol))
+            if task == "curve":
+                store("curves", case.name, curve_cost(case))
             else:
                 store(f"protocol-{task}", case.name, against_reference(case, task))

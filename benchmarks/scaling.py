@@ -11,8 +11,8 @@ from torchvision import models
 
 import art_geometry as ag
 from benchmarks.common import DEVICE, images, store
-from benchmarks.speed import trained
 from benchmarks.timing import resident_mib, seconds, with_peak_mib
+from benchmarks.zoo import load
 
 record = partial(store, f"scaling-{DEVICE}")
 
@@ -27,7 +27,7 @@ def ten_times_the_data(name, counts, call):
 
 
 def main():
-    classifier, (x, y, _, _) = trained("small"), images("mnist")
+    classifier, (x, y, _, _) = load("undefended")[0], images("mnist")
     attack = ag.ATRMAttack(classifier, eps=0.08, max_iter=3, verbose=False)
     evaluate = partial(ag.evaluate, classifier, eps=0.08, protocol="fast", verbose=False)
     fit = partial(ag.PartialIsometryTrainer(classifier, condition="isometry", probes=1).fit, nb_epochs=1, verbose=False)

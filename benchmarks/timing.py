@@ -11,7 +11,9 @@ import torch
 
 from benchmarks.common import DEVICE
 
-_TARGET_SECONDS = 0.3
+
+class OwnClock(float):
+    """Seconds that a contender measured itself, returned in place of what it achieved."""
 
 
 def seconds(call):
@@ -40,22 +42,16 @@ def with_peak_mib(call):
     return call(), round(resident_mib("VmHWM") - before)
 
 
-def race(contenders, rounds, *, scalable=True, least_repeats=4):
-    """Each contender takes a number of repeats (steps, say) and returns what it achieved, or a function that finds
-    that out off the clock. Times are per repeat."""
-    results, repeats = {}, dict.fromkeys(contenders, 1)
-    for name, call in contenders.items():
-        (elapsed, achieved), peak = with_peak_mib(lambda call=call: seconds(lambda: call(1)))
-        achieved = achieved() if callable(achieved) else achieved
-        results[name] = {"ms": [] if scalable else [round(1e3 * elapsed, 2)], "peak_mib": peak, "achieved": achieved}
-        if scalable and elapsed < 2:
-            repeats[name] = int(
-                np.clip(4 * _TARGET_SECONDS / seconds(lambda call=call: call(4))[0], least_repeats, 400)
-            )
-    for _ in range(rounds if scalable else rounds - 1):
+def race(contenders, rounds):
+    """Each contender returns what it achieved, or a function that finds that out off the clock."""
+    results = {name: {"ms": []} for name in contenders}
+    for number in range(rounds):
         for name, call in contenders.items():
-            elapsed = seconds(lambda call=call, name=name: call(repeats[name]))[0]
-            results[name]["ms"].append(round(1e3 * elapsed / repeats[name], 2))
+            elapsed, achieved = seconds(lambda call=call, number=number: call(number))
+            elapsed, achieved = (achieved, None) if isinstance(achieved, OwnClock) else (elapsed, achieved)
+            results[name]["ms"].append(round(1e3 * elapsed))
+            if number == 0:
+                results[name]["achieved"] = achieved() if callable(achieved) else achieved
     return results
 
 

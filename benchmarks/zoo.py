@@ -16,6 +16,7 @@ from torch import nn
 
 import art_geometry
 from art_geometry.recipes.networks import lenet, small_net
+from benchmarks.blind import RECIPES, load_blind
 from benchmarks.common import CACHE, DEVICE, counted_passes, images, seed_all, wrap
 from benchmarks.published import PUBLISHED, load_published
 
@@ -61,6 +62,9 @@ CASES = [
     ),
     Case("mnist_cnn_a_adv", 1, 10.0, "robust", False, 100),
     Case("cifar_cnn_a_adv", 1, 4.0, "robust", False, 100),
+    Case("blind-trades", np.inf, 0.1, "robust", True, 300),
+    Case("blind-noise", 2, 1.5, "robust", True, 300),
+    Case("blind-mixup", np.inf, 2 / 255, "robust", True, 200),
 ]
 
 
@@ -101,6 +105,8 @@ def train(name, classifier, x, y):
 
 def load(name):
     """The trained classifier, its test inputs and their labels."""
+    if name in RECIPES:
+        return load_blind(name)
     if name == "hidden":  # the rounding model, where no search can see the rounding
         classifier, x, y = load("rounding")
         classifier.model.insert(0, Apply(lambda pixels: pixels.detach() + 0 * pixels))

@@ -5,9 +5,13 @@ from functools import partial
 import numpy as np
 
 from art_geometry.reporting.tables import Table
+from benchmarks.blind import RECIPES
 from benchmarks.common import RESULTS, stored
+from benchmarks.published import PUBLISHED
+from benchmarks.speed_models import MODELS
 from benchmarks.timing import ratio
 from benchmarks.training import rows as training_rows
+from benchmarks.zoo import CASES
 
 
 def training(by_epoch=False):
@@ -35,91 +39,98 @@ def training(by_epoch=False):
     return Table(["Task and trainer", "Clean (%)", *robust_columns, "Protocol", "CPU seconds"], lines).markdown()
 
 
-def fast_protocol(held_out):
-    rows, excess = [], []
-    for name, r in stored("protocol-fast").items():
-        if r["held_out"] == held_out:
-            excess.append(100 * (r["ours"] - r["reference"]) / r["points"])
-            times = [f"{r['reference_seconds']:.0f}", f"{r['seconds']:.1f}", f"{r['speedup']:.1f}"]
+def gradients(case, result):
+    """How far a model's true gradients can be trusted, by what the two evaluations found."""
+    if case.model in ("rounding", "hidden"):
+        return "none"
+    return "mislead" if case.kind == "masked" or result["reference"] - result["ours"] >= 0.01 * case.points else "sound"
+
+
+def protocols(blind):
+    fast, thorough, rows = stored("protocol-fast"), stored("protocol-thorough"), []
+    for case in CASES:
+        if case.name in fast and (case.model in RECIPES) == blind:
+            result, longer = fast[case.name], thorough.get(case.name)
+            passes = [
+                count and f"{count / case.points:,.0f}" for count in (result["reference_passes"], result["passes"])
+            ]
             rows.append(
                 [
-                    name + (f" ({r['release']})" if "release" in r else ""),
-                    r["kind"],
-                    *(str(r[k]) for k in ("points", "reference", "ours")),
-                    *times,
-                    "yes" if r["audit"]["escalated"] else "no",
+                    case.name,
+                    gradients(case, result),
+                    str(case.points),
+                    f"{result['reference']} / {result['ours']} / {longer['ours'] if longer else '-'}",
+                    f"{result['reference_seconds']:.0f} / {result['seconds']:.1f}",
+                    f"{result['reference_seconds'] / result['seconds']:.1f}",
+                    f"{longer['seconds'] / longer['reference_seconds']:.2f}" if longer else "-",
+                    " / ".join(count or "-" for count in passes),
                 ]
             )
     header = [
         "Model, norm, eps",
-        "Kind",
+        "Gradients",
         "Points",
-        "Survive standard",
-        "Survive fast",
-        "Standard (s)",
-        "Fast (s)",
-        "Ratio",
-        "Escalated",
+        "Survive standard / fast / thorough",
+        "Seconds: standard / fast",
     ]
-    summary = (
-        f"Fast less standard, in points of accuracy: {np.mean(excess):+.2f} on average, and at most {max(excess):+.2f}."
+    header += ["Fast is quicker by", "Thorough's time over standard's", "Passes per point: standard / fast"]
+    return Table(header, rows).markdown()
+
+
+def published():
+    results, rows = stored("published"), []
+    for name, known in PUBLISHED.items():
+        if result := results.get(name):
+            runs = zip(result["points"], result["seconds"], result["passes"], strict=True)
+            costs = [f"{points:,} in {seconds:.1f} s ({passes / points:.0f} each)" for points, seconds, passes in runs]
+            figures = [f"{value:.2f}" for value in (known.attacked, known.proved, result["ours"])]
+            rows.append([name, f"{known.eps:.3g}", *figures, "; ".join(costs)])
+    header = ["Model", "eps", "Best published attack (%)", "Proved (%)", "Fast (%)", "Points, time and passes"]
+    hard = results.get("hard")
+    counts = hard and (
+        f"\n\nOf the {hard['points']} points on which only a MIP solver was known to break `mnist_cnn_a_adv`, the "
+        f"default protocol breaks {', '.join(map(str, hard['broken']))} with seeds 0, 1 and 2."
     )
-    return f"{Table(header, rows).markdown()}\n\n{summary}"
+    return Table(header, rows).markdown() + (counts or "")
 
 
-def standard_protocol():
-    keys = ("points", "reference", "ours", "verdicts_that_differ")
-    rows = [[name, *(str(r[key]) for key in keys)] for name, r in stored("protocol-standard").items()]
-    return Table(
-        ["Model, norm, eps", "Points", "Survive pyautoattack", "Survive evaluate", "Verdicts that differ"], rows
-    ).markdown()
+def minimum_norm():
+    rows = []
+    for name, results in stored("minimum-norm").items():
+        ours = results.pop("ours")
+        peer = min(results, key=lambda key: results[key]["median"])
+        medians = [f"{result['median']:.4g}" for result in (ours, results[peer])]
+        rows.append([name, *medians, peer, f"{results[peer]['seconds'] / ours['seconds']:.1f}"])
+    return Table(["Model, norm", "Our median", "Best peer's", "That peer", "Ours is quicker by"], rows).markdown()
 
 
 def curves():
-    rows = [
-        [
-            name,
-            f"{r['seconds']:.1f}",
-            f"{r['ratio_to_dearest_radius']:.2f}",
-            f"{max(np.subtract(r['curve'][: len(r['single'])], r['single'])):+d}",
-        ]
-        for name, r in stored("curves").items()
-    ]
-    return Table(
-        ["Model, largest eps, protocol", "Seconds", "Over the dearest radius", "Most extra survivors"], rows
-    ).markdown()
-
-
-def speed(task, pairs, shown):
-    """Ratios for `pairs` of (ours, peer); time, memory and achievement for the contenders in `shown`."""
-    cases = {name: results for name, results in stored("speed-cpu").items() if name.startswith(f"{task} ")}
-    rows, pairs = [], [pair for pair in pairs if any(ratio(results, *pair) for results in cases.values())]
-    for name, results in cases.items():
-        if any(ratio(results, *pair) for pair in pairs):
-            cells = [results.get(key) for key in shown]
-            details = [
-                " / ".join(form(cell) if cell else "-" for cell in cells)
-                for form in (
-                    lambda c: f"{np.median(c['ms']):.0f}",
-                    lambda c: str(c["peak_mib"]),
-                    lambda c: str(c["achieved"]),
-                )
-            ]
-            rows.append([name.split(" ", 1)[1], *(ratio(results, *pair) for pair in pairs), *details])
+    keys = ("dearest_radius_seconds", "seconds", "most_points_over", "whole_seconds", "whole_most_points_over")
+    rows = [[name, *(f"{result[key]:.1f}" for key in keys)] for name, result in stored("curves").items()]
     header = [
-        "Model, size",
-        *(f"{ours} against {peer}" for ours, peer in pairs),
-        f"ms: {' / '.join(shown)}",
-        "Peak MiB",
-        "Achieved",
+        "Model, largest eps",
+        "Dearest radius (s)",
+        "Ten radii (s)",
+        "At most over",
+        "Whole curve (s)",
+        "At most over",
     ]
-    width = len(header) - (task == "fit")
+    return Table(header, rows).markdown()
+
+
+def speed(task, pairs, *, held_out=False):
+    """Ratios for `pairs` of (ours, peer), and each contender's time and achievement."""
+    shown, rows = list(dict.fromkeys(name for pair in pairs for name in pair)), []
+    for key, results in stored("speed-cpu").items():
+        kind, name = key.split(" ", 1)
+        if kind == task and (name in MODELS and MODELS[name].held_out) == held_out:
+            cells = [results.get(contender) for contender in shown]
+            times = " / ".join(f"{np.median(cell['ms']) / 1000:.2f}" if cell else "-" for cell in cells)
+            achieved = " / ".join(str(cell["achieved"]) if cell else "-" for cell in cells)
+            rows.append([name, *(ratio(results, *pair) for pair in pairs), times, achieved])
+    header = ["", *(f"{ours} against {peer}" for ours, peer in pairs), f"Seconds: {' / '.join(shown)}", "Achieved"]
+    width = len(header) - (task in ("fit", "ablation", "cli"))
     return Table(header[:width], [row[:width] for row in rows]).markdown()
-
-
-def command_line():
-    times = {key: result["ms"][0] / 1000 for key, result in stored("speed-cpu")["cli small 100"].items()}
-    return Table(["Command", *times], [["Seconds", *(f"{value:.2f}" for value in times.values())]]).markdown()
 
 
 def scaling():
@@ -141,36 +152,22 @@ def paper(name):
     return (RESULTS / "papers" / f"{name}-reduced.md").read_text().split("\n\n")[1].strip()
 
 
+ATTACK_PAIRS = [*(("euclidean", peer) for peer in ("torchattacks", "bare loop", "ART")), ("float32", "bare loop")]
 TABLES = {
     "training": training,
     "training-by-epoch": partial(training, by_epoch=True),
-    "fast-tuned": partial(fast_protocol, False),
-    "fast-held-out": partial(fast_protocol, True),
-    "standard": standard_protocol,
+    "protocols": partial(protocols, blind=False),
+    "blind": partial(protocols, blind=True),
+    "published": published,
+    "minimum-norm": minimum_norm,
     "curves": curves,
-    "exact": partial(
-        speed, "fit", [("exact", "jacrev"), ("exact", "loop"), ("exact, bfloat16", "loop")], ["exact", "loop"]
-    ),
-    "probe": partial(
-        speed,
-        "fit",
-        [("one probe", peer) for peer in ("loop", "ART PGD-10", "one probe, 10 classes")],
-        ["one probe", "loop"],
-    ),
-    "atrm": partial(speed, "fit", [("ATRM", "ART PGD-10"), ("ATRM", "plain PyTorch")], ["ATRM", "ART PGD-10"]),
-    "generate": partial(
-        speed,
-        "generate",
-        [*(("euclidean", peer) for peer in ("ART", "torchattacks", "Foolbox", "plain PyTorch")), ("bfgs", "ART")],
-        ["euclidean", "ART"],
-    ),
-    "evaluate": partial(
-        speed,
-        "evaluate",
-        [(ours, "pyautoattack") for ours in ("standard", "standard, bfloat16", "fast")],
-        ["standard", "fast", "pyautoattack"],
-    ),
-    "profile": partial(speed, "profile", [("ours", "loop"), ("ours", "jacrev")], ["ours", "loop"]),
-    "cli": command_line,
+    "generate": partial(speed, "generate", ATTACK_PAIRS),
+    "generate-held-out": partial(speed, "generate", ATTACK_PAIRS, held_out=True),
+    "fit": partial(speed, "fit", [("exact", "loop"), ("exact", "jacrev"), ("PGD-10", "ART PGD-10")]),
+    "profile": partial(speed, "profile", [("ours", "loop"), ("ours", "jacrev")]),
+    "fast": partial(speed, "fast", [("ours", "release")]),
+    "standard": partial(speed, "standard", [("ours", "pyautoattack")]),
+    "ablation": partial(speed, "ablation", [("with", "without")]),
+    "cli": partial(speed, "cli", [("thorough", "pyautoattack"), ("fast", "pyautoattack")]),
     "scaling": scaling,
 } | {name: partial(paper, name) for name in ("iso-table1", "iso-figure3", "atrm-table1")}
