@@ -123,7 +123,7 @@ def test_the_page_opens_with_the_verdict_and_ends_with_the_passes(tmp_path):
     text, point = Page((tmp_path / "page.html").read_text()).text, report.gallery[0]
     confidence = torch.tensor(digits_classifier().predict(X[[point]])).softmax(1).max()
     in_order = [
-        *(f"robust on {report.robust.sum()} of 60 images", "each pixel by up to 8/255", "The gate failed", "go on."),
+        *(f"robust on {report.robust.sum()} of 60 images", "pixel by up to 8/255 (", "The gate failed", "go on."),
         *("Balanced", f"<b>{Y[point]}</b> ({confidence:.0%})", report.provenance["weights_hash"], "Forward passes"),
     ]
     assert sorted(in_order, key=text.index) == in_order

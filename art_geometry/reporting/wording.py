@@ -40,7 +40,9 @@ def allowed_change(report: Report) -> str:
         shared = "" if report.norm == np.inf else f", all together within an {norm_name(report.norm)} length of 1"
         return f"each {part} by up to {times}its own allowance{shared}"
     if report.norm == np.inf:
-        return f"each {part} by up to {radius_text(report.eps)}"
+        share = report.eps_share if part == "pixel" else None
+        scale = f" ({number_text(100 * share, digits=2)}% of its range)" if share else ""
+        return f"each {part} by up to {radius_text(report.eps)}{scale}"
     return f"the {part}s by a total ({norm_name(report.norm)}) length of up to {radius_text(report.eps)}"
 
 
