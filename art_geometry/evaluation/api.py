@@ -21,7 +21,7 @@ from art_geometry.adapter.network import Network, check_classifier, opened
 from art_geometry.adapter.schema import Schema
 from art_geometry.adapter.threats import check_room, non_negative, threat_model
 from art_geometry.evaluation import allowances
-from art_geometry.evaluation.distances import distances, nearest_examples, spanning_radii
+from art_geometry.evaluation.distances import whole_curve
 from art_geometry.evaluation.feed import DataOptions, Feed
 from art_geometry.evaluation.in_parts import in_parts, require_shared
 from art_geometry.evaluation.protocols import PROTOCOLS
@@ -188,10 +188,8 @@ def _whole_curve(feed: Feed, options: Options) -> RobustnessCurve:
     def measure(classifier: PyTorchClassifier, part: Part, options: Options) -> list[Report]:
         start = time.perf_counter()
         with _opened(classifier, part.x, part.y, None, options) as (run, (unit,)):
-            nearest = nearest_examples(run, unit)
-            threats = [unit.scaled(radius) for radius in spanning_radii(run, unit, nearest)]
-            reports = reports_by_radius(run, threats, start, along_curve=True, nearest=nearest)
-            lengths.append(distances(run, unit, nearest, reports))
+            reports, distances = whole_curve(run, unit, start)
+        lengths.append(distances)
         return reports
 
     return RobustnessCurve(in_parts(feed, options, measure, whole=True), np.concatenate(lengths))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
 from art_geometry.adapter.threats import points_of
+from art_geometry.evaluation.radii import reports_by_radius
 from art_geometry.evaluation.run import Run
 from art_geometry.evaluation.standings import Standings
 from art_geometry.geometry import ThreatModel
@@ -19,10 +21,29 @@ _QUANTILES = (0.1, 0.3, 0.5, 0.7, 0.9)
 _RADII_WITHOUT_GRADIENTS = (0.003, 0.01, 0.03, 0.1, 0.3)  # shares of the longest change that the data's range allows
 _SIGNIFICANT_DIGITS = 2
 _HALVINGS = 10
+# The check repeats at new radii while over a tenth of the points come much nearer.
+_MOST_CHECKS, _MUCH_NEARER, _MOST_MUCH_NEARER = 4, 0.85, 0.1
 
 
-def nearest_examples(run: Run, unit: ThreatModel) -> np.ndarray:
-    """Each point's nearest confirmed example, or the point itself. `unit` is the threat model of radius 1."""
+def whole_curve(run: Run, unit: ThreatModel, start: float) -> tuple[list[Report], np.ndarray]:
+    """Reports at a few radii, and each point's distance. `unit` is the threat model of radius 1."""
+    examples = _nearest_examples(run, unit)
+    for _ in range(_MOST_CHECKS):
+        before = _distances(run, unit, examples)
+        threats = [unit.scaled(radius) for radius in _spanning_radii(run, unit, before)]
+        reports = reports_by_radius(run, threats, start, along_curve=True, nearest=examples)
+        _take_nearer_examples(run, unit, examples, reports)
+        distances = _distances(run, unit, examples)
+        # If the gradients misled, the radii were in the wrong place too.
+        if np.mean(distances < _MUCH_NEARER * before) <= _MOST_MUCH_NEARER:
+            break
+    for report in reports:  # an inconclusive point does not count as robust
+        distances[~report.robust] = distances[~report.robust].clip(max=report.eps)
+    return reports, distances
+
+
+def _nearest_examples(run: Run, unit: ThreatModel) -> np.ndarray:
+    """Each point's nearest confirmed example, or the point itself."""
     # So wide a ball holds every example, and lets them be verified and saved like those of any other stage.
     standings = Standings(run, unit.scaled(1000 * _diameter(run, unit)))
 
@@ -35,47 +56,41 @@ def nearest_examples(run: Run, unit: ThreatModel) -> np.ndarray:
     return standings.x_adv
 
 
-def spanning_radii(run: Run, unit: ThreatModel, examples: np.ndarray) -> list[float]:
-    lengths = _lengths(run, unit, examples)[run.predicted == run.labels]
-    found = lengths[lengths > 0]
+def _distances(run: Run, unit: ThreatModel, examples: np.ndarray) -> np.ndarray:
+    """0 for a misclassified point, and infinite for one with no example."""
+    lengths = _lengths(run, unit, examples)
+    return np.where(run.predicted != run.labels, 0, np.where(lengths > 0, lengths, np.inf))
+
+
+def _spanning_radii(run: Run, unit: ThreatModel, distances: np.ndarray) -> list[float]:
+    correct = distances[distances > 0]
+    found = correct[correct < np.inf]
     radii = list(np.quantile(found, _QUANTILES)) if len(found) else []
-    if len(found) < max(1, _QUANTILES[-1] * len(lengths)):
+    if len(found) < max(1, _QUANTILES[-1] * len(correct)):
         radii += [share * _diameter(run, unit) for share in _RADII_WITHOUT_GRADIENTS]
     return sorted({float(f"{radius:.{_SIGNIFICANT_DIGITS}g}") for radius in radii})
 
 
-def distances(run: Run, unit: ThreatModel, examples: np.ndarray, reports: list[Report]) -> np.ndarray:
-    """0 for a misclassified point, and infinite for one with no example. An inconclusive one ends at its radius."""
-    lengths = _lengths(run, unit, examples)
-    least = np.where(run.predicted != run.labels, 0, np.where(lengths > 0, lengths, np.inf))
+def _take_nearer_examples(run: Run, unit: ThreatModel, examples: np.ndarray, reports: list[Report]) -> None:
+    """Puts the protocol's examples into `examples` where they are nearer, less what bisection can take off them."""
     for report in reports:  # ascending, so that a point's first fall is its nearest
         assert report.x_adv is not None
-        rows = np.flatnonzero((report.outcome == Outcome.BROKEN.value) & (least > report.eps))
-        least[rows] = np.minimum(report.eps, _shrunk_lengths(run, unit, rows, report.x_adv[rows]))
-        least[~report.robust] = least[~report.robust].clip(max=report.eps)
-    return least
+        rows = np.flatnonzero((report.outcome == Outcome.BROKEN.value) & (_distances(run, unit, examples) > report.eps))
+        if not len(rows):
+            continue
+        fails, holds = report.x_adv[rows], np.array(run.x[rows], examples.dtype)
+        for _ in range(_HALVINGS):
+            midway = (fails + holds) / 2
+            wrong = run.decisions.verdicts(midway, run.labels[rows])[0]
+            fails[wrong], holds[~wrong] = midway[wrong], midway[~wrong]
+        examples[rows] = fails
 
 
-def _shrunk_lengths(run: Run, unit: ThreatModel, rows: np.ndarray, examples: np.ndarray) -> np.ndarray:
-    """The length of each change, once bisection has taken off what it does not need."""
-    if not len(rows):
-        return np.empty(0)
-    x, shape = run.x[rows], (-1, *(1,) * (run.x.ndim - 1))
-    fails, holds = np.ones(len(rows)), np.zeros(len(rows))
-    for _ in range(_HALVINGS):
-        share = (fails + holds) / 2
-        wrong = run.decisions.verdicts(x + share.reshape(shape) * (examples - x), run.labels[rows])[0]
-        fails, holds = np.where(wrong, share, fails), np.where(wrong, holds, share)
-    return fails * _lengths(run, unit, examples, rows)
-
-
-def _lengths(run: Run, unit: ThreatModel, examples: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
-    rows = np.arange(len(run.x)) if rows is None else rows
+def _lengths(run: Run, unit: ThreatModel, examples: np.ndarray) -> np.ndarray:
     parts = []
-    for start in range(0, len(rows), run.options.batch_size):
-        part = slice(start, start + run.options.batch_size)
-        points = points_of(run.network, run.x, run.labels, unit, rows[part])
-        parts.append(points.threat.size(points.x, run.network.tensor(examples[part])).cpu().numpy())
+    for rows in np.array_split(np.arange(len(run.x)), math.ceil(len(run.x) / run.options.batch_size)):
+        points = points_of(run.network, run.x, run.labels, unit, rows)
+        parts.append(points.threat.size(points.x, run.network.tensor(examples[rows])).cpu().numpy())
     return np.concatenate(parts).astype(np.float64)
 
 

@@ -21,6 +21,9 @@ _SOFT = Descent(steps=14, stride=1.5, sharpness=(3, 60))
 _TRUE = Descent(steps=6, stride=1.5)
 _SHARP = Descent(steps=12, start=Start.BEST, stride=0.4, momentum=0.6, sharpness=(15, 300))
 _POLISH = Descent(steps=14, start=Start.BEST, stride=0.1, momentum=0.8, precise=True)
+# On a plateau Newton's rule has nothing to go by. These grow the ball at the fastest rate until something flips.
+_RESCUES = tuple(Descent(steps=20, start=Start.RANDOM, sharpness=sharpness) for sharpness in ((1, 8), None, (0.3, 30)))
+_LEAST_RESCUE = 1e-3  # of the input's range
 _CLOSE_RIVALS, _CLOSE = 3, 1.15  # how many rivals get a longer search, if their radius is within this of the best
 _NEWTON_SHARE, _MOST_GROWTH = 0.7, 1.6
 _OVERSHOOT = 1e-4  # of the radius, so that the steps settle just past the boundary
@@ -63,13 +66,14 @@ class NearestSearch:
                 close &= rivals != self.points.labels
             for descent in (_SOFT, _TRUE):
                 self._search(descent, self._open & close, rivals)
+        for descent in _RESCUES:
+            self._search(descent, self._open & self._sloped & self.distances.isinf(), ranked[0])
         with torch.no_grad():
             reached = without_class(self.model(self.x_adv), self.points.labels).argmax(1)
         for descent in (_SHARP, _POLISH):
             self._search(descent, self._open, torch.where(self.distances.isfinite(), reached, ranked[0]))
-        return Found(
-            self._confirmed(predict), failed=self._failed & self.distances.isinf(), flat=~self._sloped & self._open
-        )
+        failed, flat = self._failed & self.distances.isinf(), ~self._sloped & self._open
+        return Found(self._confirmed(predict), failed=failed, flat=flat)
 
     def _confirmed(self, predict: Callable[[np.ndarray], np.ndarray]) -> Tensor:
         x, labels, x_adv = self.points.x, self.points.labels, self.points.x.clone()
@@ -109,14 +113,10 @@ class NearestSearch:
 
         for step in range(descent.steps + 1):
             logits, gradient = model.gradient(x_adv, slope, sharpness=descent.sharpness_at(step))
-            steepest, uncertainty, size = (
-                vectors.length(gradient, torch.inf),
-                model.uncertainty(logits),
-                unit.size(x, x_adv),
-            )
+            steepest, size = vectors.length(gradient, torch.inf), unit.size(x, x_adv)
             self._failed[rows] |= ~steepest.isfinite()
             self._sloped[rows] |= steepest > 0
-            uncertainty = uncertainty * _LAST_UNCERTAINTY if descent.precise else uncertainty
+            uncertainty = model.uncertainty(logits) * (_LAST_UNCERTAINTY if descent.precise else 1)
             nearer = (self._sign * margin(logits, labels) + uncertainty < 0) & (size < distances)
             best, distances = torch.where(vectors.per_row(nearer, x), x_adv, best), torch.where(nearer, size, distances)
 
@@ -125,11 +125,16 @@ class NearestSearch:
             estimate = estimate.fmin(torch.where(size > 0, (size + needed).clamp_min(size / 2), torch.inf))
             if step == descent.steps:
                 break
+            if descent.start is Start.RANDOM:
+                least = _LEAST_RESCUE * model.unit.max() / vectors.length(unit.radius, torch.inf)
+                needed = torch.where(distances.isinf(), needed.nan_to_num(0, 0, 0).maximum(radius + least), needed)
             radius = _next_radius(radius, needed)
             velocity = vectors.rescaled(gradient).add_(velocity, alpha=descent.momentum)
             ball = unit.scaled(vectors.per_row(radius, x))
             # However short the stride, a step must be able to follow the ball as it grows.
             stride = descent.stride_at(step) + vectors.per_row((1 - size / radius).clamp_min(0).nan_to_num(0), x)
+            if descent.start is Start.RANDOM:  # where the gradient is zero, only chance moves a point
+                velocity += _LEAST_RESCUE * torch.randn_like(x)
             x_adv = ball.project(x, x_adv + ball.step(x, x_adv, velocity * unit.radius, stride))
         self.x_adv[rows], self.distances[rows] = best, distances
         self.estimates[rows, rivals] = self.estimates[rows, rivals].fmin(estimate)

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from art_geometry.geometry import vectors
 from art_geometry.geometry.images import ImageAxes
-from art_geometry.runtime.chunks import in_chunks
+from art_geometry.runtime.chunks import in_chunks, items_in_memory
+from art_geometry.search.margin import USUAL_RIVALS
 from art_geometry.search.model import SearchModel
 from art_geometry.search.pairs import Pairs
 
 MOST_PROBES = 800
-_RIVALS = 9
 _STRIDES = (2.0, 1.0, 0.5, 0.25, 0.12)  # in radii
 _PROBE_WIDTH = 4  # in units of what each feature gets when a perturbation is spread evenly
 
@@ -33,7 +33,8 @@ class Probes(NamedTuple):
     def __call__(self, model: SearchModel, pairs: Pairs, rows: Tensor, _: Tensor, best: Tensor | None = None) -> None:
         """The arguments are those of a `Descent`."""
         model, best = model.as_asked.with_common_draws(), pairs.x_adv if best is None else best
-        list(in_chunks(lambda part: self._step(model, pairs, rows[part], best), len(rows), model.chunk_size))
+        size = min(model.chunk_size, items_in_memory(rows.device, self.steps * pairs.margins[0].nbytes))
+        list(in_chunks(lambda part: self._step(model, pairs, rows[part], best), len(rows), size))
 
     def _step(self, model: SearchModel, pairs: Pairs, rows: Tensor, best: Tensor) -> None:
         x, threat, start = pairs.points.x[rows], pairs.points.threat[rows], best[rows]
@@ -47,7 +48,6 @@ class Probes(NamedTuple):
         if self.steps < tiles.numel():  # a tile's features move as one
             signs = torch.ones_like(x)
         moved, margins = threat.clip(start + signs * width), pairs.margins_at(model, rows, model(start))
-        rivals = min(_RIVALS, model.nb_classes - 1)
         gains = x.new_empty(self.steps, len(x), model.nb_classes)
         # A random model makes the same draws only for the same place in a batch.
         together = 1 if model.is_random else max(1, model.chunk_size // len(x))
@@ -56,28 +56,22 @@ class Probes(NamedTuple):
             logits = model(probes.flatten(0, 1)).unflatten(0, (len(group), -1))
             gains[group] = margins - pairs.margins_at(model, rows, logits)
         gains = gains.nan_to_num_(nan=0, posinf=0, neginf=0)
-        promise = (margins / vectors.length(gains.permute(1, 2, 0).flatten(0, 1)).view_as(margins)).nan_to_num(
-            torch.inf
-        )
-        for targets in promise.topk(rivals, largest=False).indices.T:
+        distances = (margins / torch.linalg.vector_norm(gains, dim=0)).nan_to_num(torch.inf)  # to each rival, if linear
+        for targets in distances.topk(min(USUAL_RIVALS, model.nb_classes - 1), largest=False).indices.T:
             direction = signs * gains[:, torch.arange(len(x), device=x.device), targets].T[:, tiles]
             steps = [threat.step(x, start, direction, stride) for stride in _STRIDES]
             # In L-infinity a step ignores how steep each feature is, so the flattest ones also get to stay.
-            steep = direction.abs() * vectors.per_row(1 / vectors.length(direction, torch.inf), x)
-            candidates = torch.stack(
-                [threat.project(x, start + step) for step in (*steps, steps[0] * steep.nan_to_num(0))]
-            )
+            steps.append(steps[0] * vectors.rescaled(direction).abs())
+            candidates = torch.stack([threat.project(x, start + step) for step in steps])
             pairs.record(model, rows, candidates, torch.stack([model(candidate) for candidate in candidates]))
 
 
 def _tiles(shape: torch.Size) -> Tensor:
     """For each feature, the number of the probe that moves it."""
     axes = ImageAxes(shape)
-    side = 1
-    while axes.channels * math.prod(math.ceil(length / side) for length in axes.sides) > MOST_PROBES and side < max(
-        axes.sides
-    ):
-        side += 1
+    for side in range(1, max(axes.sides) + 1):
+        if axes.channels * math.prod(math.ceil(length / side) for length in axes.sides) <= MOST_PROBES:
+            break
     down, across = (torch.arange(length, device="cpu") // side for length in axes.sides)
     tiles = down[:, None] * (across[-1] + 1) + across
     numbers = torch.arange(axes.channels, device="cpu")[:, None, None] * (tiles.max() + 1) + tiles
