@@ -34,6 +34,7 @@ class Effort(NamedTuple):
         slack: A method's reach over its largest gain.
         worth: The passes that one more broken point is worth. Rarer gains are left out, which keeps the cost flat.
         near: The least reach of a gradient method, whether or not it gains, in the first `patience` rounds.
+        local_patience: The same number of rounds for the methods that go on from a point's best example.
         costly: The reach that a method must have for a costlier one of its kind to start.
     """
 
@@ -42,6 +43,7 @@ class Effort(NamedTuple):
     worth: int = 100_000
     near: float = 0.03
     patience: int = 2
+    local_patience: int = 0
     costly: float = 0.15
 
 
@@ -72,7 +74,8 @@ class Grading:
         for method in self.methods:
             unlocked = method.after is None or method.after.name in self.successful
             if method.repeats == repeating and unlocked and (repeating or method.name not in self.gains):
-                patient = number < effort.patience and _restarts_at_random(method)
+                patience = max(effort.patience, effort.local_patience if method.local else 0)
+                patient = number < patience and _restarts_at_random(method)
                 least_reach = max(effort.near if patient else 0, method.first_reach if number == 0 else 0)
                 self._take_turn(method, effort, least_reach, most_passes)
                 if self._reach(method, effort) > effort.costly:

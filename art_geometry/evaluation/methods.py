@@ -29,6 +29,7 @@ class Method(NamedTuple):
         passes: About how many one pair takes.
         rivals: How many of a point's nearest pairs it may take.
         repeats: Whether it has a turn in every round, or only one.
+        local: Whether it starts near a point's best example, so that its gains add up.
         first_reach: Its least reach in the first round.
         after: A cheaper method of its kind, which has to gain before this one starts.
     """
@@ -39,6 +40,7 @@ class Method(NamedTuple):
     passes: int
     rivals: int = 1
     repeats: bool = True
+    local: bool = False
     first_reach: float = 0.0
     after: Method | None = None
 
@@ -52,8 +54,8 @@ def methods(model: SearchModel, threat: ThreatModel, seed: int) -> list[Method]:
         _own("soft gates (short)", _SOFT_AND_SHORT, rivals=USUAL_RIVALS),
         _own("soft gates", SOFT, rivals=USUAL_RIVALS),
         _own("from outside the ball", FROM_OUTSIDE, rivals=USUAL_RIVALS),
-        _own("restarts near the best", _HOP),
-        _own("polish", POLISH),
+        _own("restarts near the best", _HOP, local=True),
+        _own("polish", POLISH, local=True),
         windows,
         probes,
         _own("black box (restarts)", Windows(steps=500), rivals=2, after=probes),

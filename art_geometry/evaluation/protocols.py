@@ -23,7 +23,7 @@ from art_geometry.search.model import SearchModel
 from art_geometry.search.stages import Found, Points, Stage, StageKind
 
 _TRANSFER_STEPS = 40
-_FAST, _THOROUGH = Effort(), Effort(slack=4, near=0.1, patience=30)
+_FAST, _THOROUGH = Effort(), Effort(slack=3, near=0.06, local_patience=30)
 _MOST_SLACK = 1000
 _THOROUGH_PASSES = 800  # for each survivor of the fast protocol; the standard ensemble takes about 9,000
 
@@ -122,7 +122,7 @@ def _graded_search(standings: Standings) -> Grading:
     grading = Grading(standings, methods(run.model, standings.threat, run.options.seed))
     grading.run(effort, most_passes)
     while run.options.budget is not None and effort.slack < _MOST_SLACK:  # the user has asked for more
-        effort = _THOROUGH._replace(slack=2 * effort.slack)
+        effort = _THOROUGH._replace(slack=2 * effort.slack, near=2 * effort.near)
         grading.run(effort, most_passes)
     return grading
 
