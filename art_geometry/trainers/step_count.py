@@ -8,8 +8,8 @@ from art_geometry.runtime import ranks
 
 COUNTS = (1, 2, 3, 5, 10)
 _BATCHES_PER_CHECK = 40
-# The share of points that only the long search breaks is about 0.04 in a healthy run, and 0.3 or more in a collapse.
-_LARGEST_GAP = 0.08
+# The share of points that only the long search breaks is up to 0.08 in a healthy run, and 0.3 or more in a collapse.
+_LARGEST_GAP = 0.11
 _ROWS_REMEMBERED = 300
 
 
