@@ -29,6 +29,7 @@ from art_geometry.runtime import ranks
 from art_geometry.runtime.checkpoints import digest
 from art_geometry.runtime.randomness import seeded
 from art_geometry.runtime.speedups import Workload
+from art_geometry.trainers.alarms import TrainingWarning
 from art_geometry.trainers.base import Trainer
 from art_geometry.trainers.validation import Validation
 
@@ -146,7 +147,7 @@ class Run:
         held, kept = np.split(order, [min(_VALIDATION_POINTS, len(x) // 5)])
         kept = kept[:_TUNING_POINTS] if reduced else kept
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Training collapsed")  # a bad candidate simply loses
+            warnings.simplefilter("ignore", TrainingWarning)  # a bad candidate simply loses
             resumable = (
                 {} if reduced else {"checkpoint": self.folder / f"tuning-{digest([method.title, value])[:8]}.pt"}
             )
