@@ -15,28 +15,24 @@ from benchmarks.zoo import CASES
 
 
 def training(by_epoch=False):
-    """Each row under the strongest protocol that has judged it."""
+    """Each row under the strongest protocol that has judged it, and then the rows that have not been run."""
     results, lines = stored("training"), []
-    for name, row in training_rows():
-        if name in results and row.task.judge_each_epoch == by_epoch:
-            result = results[name]
-            protocol = next(name for name in ("thorough", "standard", "fast") if name in result["robust"])
-            robust = result["robust"][protocol]
-            if by_epoch:
-                fall = max(np.maximum.accumulate(robust) - robust)
-                cells = [
-                    f"{robust[-1]:.1f}",
-                    f"{max(robust):.1f}",
-                    f"{fall:.1f}",
-                    str(result["attack_steps"][-1:] or [1])[1:-1],
-                ]
-            else:
-                cells = [" / ".join(f"{value:.1f}" for value in robust)]
-            lines.append([name, f"{result['clean']:.1f}", *cells, protocol * bool(robust), f"{result['seconds']:.0f}"])
-    robust_columns = (
-        ["Robust at the end (%)", "Best (%)", "Largest fall", "Steps at the end"] if by_epoch else ["Robust (%)"]
-    )
-    return Table(["Task and trainer", "Clean (%)", *robust_columns, "Protocol", "CPU seconds"], lines).markdown()
+    names = [name for name, row in training_rows() if row.task.judge_each_epoch == by_epoch]
+    for name in filter(results.__contains__, names):
+        result = results[name]
+        protocol = next(protocol for protocol in ("thorough", "standard", "fast") if protocol in result["robust"])
+        robust = result["robust"][protocol]
+        if by_epoch:
+            fall = max(np.maximum.accumulate(robust) - robust)
+            cells = [f"{robust[-1]:.1f}", f"{max(robust):.1f}", f"{fall:.1f}", str(result["attack_steps"][-1])]
+        else:
+            cells = [" / ".join(f"{value:.1f}" for value in robust)]
+        lines.append([name, f"{result['clean']:.1f}", *cells, protocol * bool(robust), f"{result['seconds']:.0f}"])
+    columns = ["Robust at the end (%)", "Best (%)", "Largest fall", "Steps at the end"] if by_epoch else ["Robust (%)"]
+    header = ["Task and trainer", "Clean (%)", *columns, "Protocol", "CPU seconds"]
+    missing = "; ".join(name for name in names if name not in results)
+    parts = [Table(header, lines).markdown() if lines else "", f"**Not run:** {missing}." if missing else ""]
+    return "\n\n".join(filter(None, parts))
 
 
 def gradients(case, result):
