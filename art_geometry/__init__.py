@@ -26,9 +26,11 @@ _HOMES = {
     "atrm_examples": "search.training_examples",
     "evaluate": "evaluation.api",
     "robustness_curve": "evaluation.api",
+    "certify": "evaluation.certifying",
     "Constraints": "geometry.constraints",
     "profile": "evaluation.profiles",
     "compare": "reporting.comparison",
+    "Certificates": "reporting.certificates",
     "Comparison": "reporting.comparison",
     "Gate": "reporting.gates",
     "Profile": "reporting.profile",
@@ -46,8 +48,10 @@ if TYPE_CHECKING:
     from art_geometry.attacks.standard import StandardAutoAttack as StandardAutoAttack
     from art_geometry.evaluation.api import evaluate as evaluate
     from art_geometry.evaluation.api import robustness_curve as robustness_curve
+    from art_geometry.evaluation.certifying import certify as certify
     from art_geometry.evaluation.profiles import profile as profile
     from art_geometry.geometry.constraints import Constraints as Constraints
+    from art_geometry.reporting.certificates import Certificates as Certificates
     from art_geometry.reporting.comparison import Comparison as Comparison
     from art_geometry.reporting.comparison import compare as compare
     from art_geometry.reporting.curve import RobustnessCurve as RobustnessCurve

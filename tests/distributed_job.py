@@ -81,6 +81,8 @@ def job(folder, rank=0, die=False):
     ag.Trainer(classifier).fit(x[:5], y[:5], batch_size=1, nb_epochs=1, verbose=False)  # a rank with no rows
     report = ag.evaluate(digits_classifier(), x_test[:45], y_test[:45], eps=0.1, protocol="fast", batch_size=4)
     report.save(folder / "report.json")
+    for name, method in {"exact": {"eps": 0.05}, "smoothing": {"eps": 0.3, "sigma": 0.25, "max_draws": 500}}.items():
+        ag.certify(digits_classifier(), x_test[:45], y_test[:45], batch_size=5, **method).save(folder / f"{name}.json")
     torch.save({"weights": weights(classifier), "history": trainer.history}, folder / f"rank{rank}.pt")
 
 

@@ -165,6 +165,11 @@ def test_a_curve_and_a_profile_agree_with_the_cpu():
     assert_agrees(call, trained)
 
 
+@pytest.mark.parametrize("options", [{"eps": 0.05}, {"eps": [0.1, 0.3], "sigma": 0.25, "max_draws": 200}])
+def test_certificates_agree_with_the_cpu(options):
+    assert_agrees(lambda classifier: ag.certify(classifier, X, Y, verbose=False, **options).certified, trained)
+
+
 def penalty(**options):
     def gradient(f, x, y):
         value = geometry.isometry_penalty(f, x, 2.0, mask=torch.tensor(MASK), **options).sum()

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -42,6 +43,9 @@ def test_two_processes_survive_a_kill_and_match_one(tmp_path):
     merged, single = ag.Report.load(shared / "report.json"), ag.Report.load(alone / "report.json")
     assert (merged.outcome == single.outcome).all() and merged.settings["processes"] == 2
     assert merged.attacks["first look"]["attacked"] == merged.correct.sum()
+    for name in ("exact.json", "smoothing.json"):
+        together, single = (ag.Certificates.load(folder / name) for folder in (shared, alone))
+        assert (together.outcome == single.outcome).all() and np.array_equal(together.draws, single.draws)
     assert_every_row_is_seen(*(torch.load(shared / f"rows{rank}.pt") for rank in (0, 1)))
 
 

@@ -22,6 +22,7 @@ def parser() -> argparse.ArgumentParser:
     for name, purpose, add_arguments in (
         ("demo", "train three small models on digits and evaluate them, offline", _demo),
         ("evaluate", "measure a saved model's robust accuracy", _evaluate),
+        ("certify", "prove L2 radii for a saved model, by randomized smoothing", _certify),
         ("train", "train a model with one of the methods", train.add_arguments),
         ("reproduce", "rerun a table or a figure of either paper", _reproduce),
     ):
@@ -82,9 +83,31 @@ def _evaluate(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--protocol", help="thorough (default), standard for AutoAttack alone, or fast")
     add("--budget", type=count, metavar="PASSES", help="passes per point for the search (default: until it settles)")
-    add("--threshold", type=number, metavar="P", help="the probability above which a binary model predicts class 1")
+    add("--certify", action="store_true", help="also prove a lower bound, for a small dense ReLU network")
+    add("--time-limit", type=number, metavar="SECONDS", help="for the proof of one point (default 10)")
+    flags.threshold(command)
     add("--batch-size", type=count, default=250, help="points attacked together (default 250)")
     flags.long_run(command)
+
+
+def _certify(command: argparse.ArgumentParser) -> None:
+    flags.model_and_data(command)
+    add = command.add_argument_group(
+        "smoothing", "For an exact proof in L-infinity, use evaluate --certify."
+    ).add_argument
+    add("--sigma", type=number, required=True, help="the noise's standard deviation, in the model's units")
+    add("--eps", nargs="+", type=number, help="L2 radii (default: 0 to 2.5 sigma, in six steps)")
+    add("--alpha", type=number, help="the chance that a point gets a false certificate (default 0.001)")
+    add("--max-draws", type=count, metavar="N", help="the most noisy copies of one point (default 300000)")
+
+    add = command.add_argument_group("output").add_argument
+    add("--name", help="the model's name in the result")
+    add("--report", metavar="FILE", help="save each point's outcome as JSON")
+    add("--plot", metavar="FILE", help="save certified accuracy by radius as .png, .svg or .pdf")
+
+    flags.threshold(command)
+    command.add_argument("--batch-size", type=count, help="points tested and saved together (default 50)")
+    flags.resumable(command)
 
 
 def _reproduce(command: argparse.ArgumentParser) -> None:

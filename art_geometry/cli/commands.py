@@ -10,19 +10,25 @@ from contextlib import redirect_stdout
 from dataclasses import fields
 
 import art_geometry
-from art_geometry.cli import evaluate, train
+from art_geometry.cli import certify, evaluate, train
 from art_geometry.cli.result import Result, summary
 from art_geometry.reporting.tables import printable
 from art_geometry.runtime import ranks
 
 
 def run(args: Namespace) -> int:
-    command = {"demo": _demo, "evaluate": evaluate.run, "train": train.run, "reproduce": _reproduce}[args.command]
+    commands = {
+        "demo": _demo,
+        "evaluate": evaluate.run,
+        "certify": certify.run,
+        "train": train.run,
+        "reproduce": _reproduce,
+    }
     with ranks.torchrun_group(ranks.start_device(args.device)):
         # What a model's code or a download prints must not end up in the JSON.
         with redirect_stdout(sys.stderr), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: print(f"art-geometry: warning: {message}")  # type: ignore[assignment]
-            result = command(args)
+            result = commands[args.command](args)
         if ranks.is_first():
             try:
                 print(json.dumps(result.content, indent=1) if args.json else result.text, flush=True)

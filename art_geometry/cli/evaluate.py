@@ -26,6 +26,8 @@ _PASSED_ON = (
     "norm",
     "protocol",
     "budget",
+    "certify",
+    "time_limit",
     "seed",
     "batch_size",
     "checkpoint",

@@ -43,8 +43,18 @@ def model_and_data(command: argparse.ArgumentParser) -> None:
 
 def long_run(command: argparse.ArgumentParser) -> None:
     command.add_argument("--norm", type=norm, default="inf", help="inf (default), 2 or another p")
-    command.add_argument("--checkpoint", metavar="FILE", help="save progress here, and resume from it")
     command.add_argument(
         "--mixed-precision", action=argparse.BooleanOptionalAction, help="always or never search or train in bfloat16"
     )
+    resumable(command)
+
+
+def threshold(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--threshold", type=number, metavar="P", help="the probability above which a binary model predicts class 1"
+    )
+
+
+def resumable(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--checkpoint", metavar="FILE", help="save progress here, and resume from it")
     command.add_argument("--force", action="store_true", help="replace output files that exist")

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 _SUMMARY = (
     *("name", "protocol", "eps", "clean_accuracy", "clean_interval", "robust_accuracy", "robust_interval"),
     *("balanced_clean_accuracy", "balanced_robust_accuracy", "own_labels", "per_class", "attacks", "audit"),
-    *("warnings", "seconds", "settings", "provenance", "versions"),
+    *("certified_accuracy", "warnings", "seconds", "settings", "provenance", "versions"),
 )
 
 

@@ -20,6 +20,7 @@ from art_geometry.adapter.keywords import refuse_unknown
 from art_geometry.adapter.network import Network, check_classifier, opened
 from art_geometry.adapter.schema import Schema
 from art_geometry.adapter.threats import check_room, non_negative, threat_model
+from art_geometry.certificates.dense import read
 from art_geometry.evaluation import allowances
 from art_geometry.evaluation.distances import whole_curve
 from art_geometry.evaluation.feed import DataOptions, Feed
@@ -51,6 +52,8 @@ def evaluate(
     norm: float | str = np.inf,
     protocol: str = "thorough",
     budget: int | None = None,
+    certify: bool = False,
+    time_limit: float = 10.0,
     mask: Any = None,
     constraints: Constraints | None = None,
     flip_from: Any = None,
@@ -87,6 +90,8 @@ def evaluate(
             first and then the second on its survivors. "transfer" runs only the surrogate's examples.
         budget: The passes per point for the graded search, which goes on until they are spent. None lets it stop when
             it no longer gains. Its first look, of about 30 passes, always runs.
+        certify: Also prove a lower bound, for a small dense ReLU network in L-infinity. Proved points skip attacks.
+        time_limit: With `certify`, the seconds that the solver may spend on one point.
         mask: Zero on the features that an attacker cannot change, or a list of the columns that it can.
         constraints: One-way, integer and one-hot columns, or a pixel grid, which every example obeys.
         flip_from: A class, or several, by name or index. Only their points are tested, such as the refused ones.
@@ -112,6 +117,8 @@ def evaluate(
         norm=norm,
         protocol=protocol,
         budget=budget,
+        certify=certify,
+        time_limit=time_limit,
         mask=mask,
         constraints=constraints,
         batch_size=batch_size,
@@ -148,11 +155,11 @@ def robustness_curve(
     five radii. With `multiples`, `eps` is an allowance per feature, and the curve runs over those multiples of it. One
     by column name has the multiples 0.25, 0.5, 1 and 2 by default. `options` are the keywords of `evaluate`.
     """
-    defaults = evaluate.__kwdefaults__ or {}
-    refuse_unknown(options, list(defaults), "robustness_curve")
-    keywords = defaults | options
-    data = DataOptions(**{field.name: keywords.pop(field.name) for field in fields(DataOptions)})
-    feed, given = Feed(classifier, x, y, data), Options(**keywords)
+    refuse_unknown(options, list(evaluate.__kwdefaults__ or {}), "robustness_curve")
+    data, given = split_keywords(options)
+    if given.certify:
+        raise ValueError("An exact proof is for one radius. Call evaluate(..., certify=True) at each.")
+    feed = Feed(classifier, x, y, data)
     if eps is None:
         if multiples is not None or given.constraints is not None:
             raise ValueError("multiples and constraints need eps, the allowance of each feature.")
@@ -162,6 +169,13 @@ def robustness_curve(
     factors = _ascending(allowances.MULTIPLES if multiples is None else multiples, "multiples")
     reports = _at_radii(feed, [allowances.times(eps, factor) for factor in factors], given, along_curve=True)
     return RobustnessCurve(list(map(allowances.as_multiple, reports, factors)))
+
+
+def split_keywords(given: dict[str, Any]) -> tuple[DataOptions, Options]:
+    """Some keywords of `evaluate`, and its defaults for the others."""
+    keywords = (evaluate.__kwdefaults__ or {}) | given
+    data = DataOptions(**{field.name: keywords.pop(field.name) for field in fields(DataOptions)})
+    return data, Options(**keywords)
 
 
 def _ascending(values: Any, name: str) -> list[float]:
@@ -214,7 +228,8 @@ def _opened(
         require_independent_rows(network)
         surrogate = None if options.surrogate is None else _surrogate(options.surrogate, network, x, stack)
         decisions = Decisions(network, x)
-        saved = saved_batches(options, network, decisions, x, labels, threats, whole_curve=radii is None)
+        dense = read(network, decisions, threats[0].norm) if options.certify else None
+        saved = saved_batches(options, network, decisions, x, labels, threats, dense, whole_curve=radii is None)
         stack.callback(saved.save)
         run = Run(
             options=options,
@@ -226,6 +241,7 @@ def _opened(
             x=x,
             labels=labels,
             schema=schema,
+            dense=dense,
             predicted=saved.predictions(lambda: ranks.from_first(decisions.predictions(x))),
         )
         yield run, threats

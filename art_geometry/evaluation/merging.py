@@ -16,7 +16,7 @@ _GOLDEN_RATIO = (1 + 5**0.5) / 2
 def merged(first: Report, second: Report) -> Report:
     offset = len(first.labels)
     second = replace(second, gallery=second.gallery + offset)
-    arrays = (*POINT_FIELDS, *GALLERY_FIELDS, *["x_adv"] * (first.x_adv is not None))
+    arrays = [name for name in (*POINT_FIELDS, *GALLERY_FIELDS) if getattr(first, name) is not None]
     joined: dict[str, Any] = {name: np.concatenate([getattr(first, name), getattr(second, name)]) for name in arrays}
     # An order that favours no part, and stays the same as more parts come.
     shown = np.sort(np.argsort(joined["gallery"] * _GOLDEN_RATIO % 1)[:GALLERY_SIZE])

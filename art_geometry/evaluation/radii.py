@@ -11,6 +11,7 @@ import time
 import numpy as np
 
 from art_geometry.evaluation.caveats import caveats
+from art_geometry.evaluation.proofs import prove
 from art_geometry.evaluation.protocols import PROTOCOLS
 from art_geometry.evaluation.run import Run
 from art_geometry.evaluation.standings import Standings
@@ -31,7 +32,9 @@ def reports_by_radius(
             standings.attack(standings.given("nearest example", nearest))
         if larger is not None:
             standings.attack(standings.given("shrunk example", larger.x_adv))
-        title = protocol.run(standings, along_curve=along_curve)
+        if run.options.certify:
+            prove(standings)
+        title = "exact solver, then " * run.options.certify + protocol.run(standings, along_curve=along_curve)
         warnings = caveats(standings, white_box=protocol.white_box)
         reports.append(to_report(standings, title, warnings, seconds=time.perf_counter() - start))
         larger, start = standings, time.perf_counter()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import astuple
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 
 from art_geometry.adapter.decisions import Decisions
 from art_geometry.adapter.network import Network, defences
+from art_geometry.certificates.dense import DenseNetwork
 from art_geometry.evaluation.run import Options
 from art_geometry.evaluation.saved_batches import SavedBatches
 from art_geometry.geometry import ThreatModel
@@ -18,6 +20,10 @@ from art_geometry.runtime.randomness import seeded
 _UNCHANGED = ("standard", "transfer")  # since format version 1
 
 
+def model_identity(network: Network) -> list[Any]:
+    return [architecture(network.model), dict(network.model.state_dict()), defences(network.classifier)]
+
+
 def saved_batches(
     options: Options,
     network: Network,
@@ -25,13 +31,14 @@ def saved_batches(
     x: np.ndarray,
     labels: np.ndarray,
     threats: list[ThreatModel],
+    dense: DenseNetwork | None,
     *,
     whole_curve: bool,
 ) -> SavedBatches:
     if options.checkpoint is None:
         return SavedBatches(None, None, None)
     outputs, surrogate = network.outputs, options.surrogate
-    model = [architecture(network.model), dict(network.model.state_dict()), defences(network.classifier)]
+    model = model_identity(network)
     settings = [options.seed, options.mixed_precision is True, list(options.attacks or ())]
     settings.append(None if surrogate is None else dict(surrogate.model.state_dict()))
     identity: dict[str, list[Any]] = {
@@ -40,6 +47,8 @@ def saved_batches(
         "threat model": [[threat.norm, threat.radius, threat.box] for threat in threats],
         "protocol": [options.protocol, options.budget, *settings],
     }
+    if dense is not None:
+        identity["protocol"] += [options.time_limit, astuple(dense)]
     if whole_curve:
         identity["threat model"].append("every radius")
     if options.constraints is not None:

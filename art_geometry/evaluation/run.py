@@ -14,9 +14,10 @@ from art_geometry.adapter.art_attacks import check_attack
 from art_geometry.adapter.decisions import Decisions
 from art_geometry.adapter.network import Network, check_classifier
 from art_geometry.adapter.schema import Schema
+from art_geometry.certificates.dense import DenseNetwork
 from art_geometry.evaluation.saved_batches import SavedBatches
 from art_geometry.geometry.constraints import Constraints
-from art_geometry.runtime.arguments import require_choice, require_integer
+from art_geometry.runtime.arguments import require_choice, require_integer, require_number
 from art_geometry.runtime.files import PathLike
 from art_geometry.runtime.speedups import MixedPrecision
 from art_geometry.search.model import SearchModel
@@ -29,6 +30,8 @@ class Options:
     norm: Any
     protocol: str
     budget: int | None
+    certify: bool
+    time_limit: float
     mask: Any
     constraints: Constraints | None
     batch_size: int
@@ -48,6 +51,8 @@ class Options:
         require_integer("batch_size", self.batch_size)
         if self.budget is not None:
             require_integer("budget", self.budget)
+        require_choice("certify", self.certify, (False, True))
+        require_number("time_limit", self.time_limit)
         require_integer("seed", self.seed, minimum=0)
         require_choice("mixed_precision", self.mixed_precision, ("auto", False, True))
         if not isinstance(self.attacks, list | tuple | None):
@@ -60,7 +65,7 @@ class Options:
 
 @dataclass(frozen=True)
 class Run:
-    """`predicted` holds the clean predictions, and `model` is `network` as the searches see it."""
+    """`predicted` holds the clean predictions, and searches and proofs see `network` as `model` and `dense`."""
 
     options: Options
     network: Network
@@ -72,3 +77,4 @@ class Run:
     labels: np.ndarray
     predicted: np.ndarray
     schema: Schema
+    dense: DenseNetwork | None

@@ -34,7 +34,8 @@ class Standings:
 
     Attributes:
         standing: Correctly classified, and not yet broken.
-        settled: Known to be robust, from a larger radius.
+        settled: Known to be robust, from a larger radius or a proof.
+        proved: Proved to be robust, or None if no proof was asked for.
         x_adv: Each broken point's example, and each other point's closest call.
         margins: For each point and rival class, the least share of its clean margin that any search has left.
         progress: After each stage that broke a point: the passes spent so far, and the points left standing.
@@ -44,6 +45,7 @@ class Standings:
         self.run, self.threat, n = run, threat, len(run.x)
         self.standing = run.predicted == run.labels
         self.settled = np.zeros(n, bool) if settled is None else settled
+        self.proved: np.ndarray | None = None
         self.x_adv = np.array(run.x, run.network.numpy_dtype, order="C")
         self.broken_by, self.failed = np.full(n, "", object), run.predicted < 0
         self.margins = np.ones((n, run.network.nb_classes), np.float32)

@@ -50,6 +50,7 @@ def to_report(standings: Standings, title: str, warnings: list[Caveat], seconds:
         outcome=outcome,
         broken_by=standings.broken_by.astype(str),
         x_adv=x_adv,
+        proved=standings.proved,
         changed_cells=changed_cells,
         gallery=shown,
         gallery_inputs=inputs,

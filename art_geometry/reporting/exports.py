@@ -28,6 +28,8 @@ def points(report: Report) -> pd.DataFrame:
         "broken_by": report.broken_by,
     }
     frame = pd.DataFrame(columns)
+    if report.proved is not None:
+        frame["proved"] = report.proved
     if "columns" in report.threat:
         changes = changes_by_point(report)
         frame["change"] = ["; ".join(changes.get(point, [])) for point in range(len(frame))]

@@ -23,6 +23,7 @@ def _report_from_version_1(content: dict[str, Any]) -> dict[str, Any]:
         "gallery_confidences": np.full((len(content["gallery"]), 2), np.nan),
         "changed_cells": [],
         "progress": [],
+        "proved": None,
         "threat": {},
         "provenance": {},
     }

@@ -62,7 +62,7 @@ def page(
     html = _TEMPLATES.get_template("page.html").render(
         report=report,
         verdict=wording.verdict(report),
-        scope=wording.scope(report),
+        scope=[*wording.proof(report), *wording.scope(report)],
         noun=wording.noun(report),
         gate=gate,
         warnings=warnings,

@@ -28,7 +28,7 @@ from art_geometry.runtime.files import PathLike
 if TYPE_CHECKING:
     import pandas as pd
 
-POINT_FIELDS = ("ids", "labels", "predicted", "outcome", "broken_by")
+POINT_FIELDS = ("ids", "labels", "predicted", "outcome", "broken_by", "x_adv", "proved")
 GALLERY_FIELDS = ("gallery", "gallery_inputs", "gallery_examples", "gallery_predictions", "gallery_confidences")
 _CLASSES_SHOWN = _CHANGES_SHOWN = 10
 _PROGRESS_STEPS = 7
@@ -56,6 +56,7 @@ class Report:
         outcome: "robust", "broken", "misclassified" or "inconclusive", for each point.
         broken_by: The attack that broke each point, or "".
         x_adv: The checked example of each broken point, and the input itself for the others. None if not kept.
+        proved: With `certify=True`, whether each point is proved to be robust. Otherwise None.
         attacks: For each attack in order: `attacked`, `broken`, `forward_passes`, `gradient_passes` and `seconds`.
         progress: How the figure fell: pairs of the passes spent per point and the accuracy left by then.
         audit: None, except in a version 1 file of the fast protocol, where it holds that protocol's audit.
@@ -91,6 +92,7 @@ class Report:
     threat: dict[str, Any]
     provenance: dict[str, str]
     progress: list[list[float]]
+    proved: np.ndarray | None = None
 
     @property
     def own_labels(self) -> bool:
@@ -116,6 +118,11 @@ class Report:
     def robust_accuracy(self) -> float:
         """The share of all points that are robust."""
         return float(self.robust.mean())
+
+    @property
+    def certified_accuracy(self) -> float | None:
+        """With `certify=True`, the share of all points that are proved. It is a lower bound."""
+        return None if self.proved is None else float(self.proved.mean())
 
     @property
     def balanced_clean_accuracy(self) -> float:
@@ -190,9 +197,11 @@ class Report:
             key: np.array(values[key], np.int64) for key in ("labels", "predicted", "gallery", "gallery_predictions")
         }
         values |= {key: np.array(values[key], str) for key in ("ids", "outcome", "broken_by")}
+        if values["proved"] is not None:
+            values["proved"] = np.array(values["proved"], bool)
         if unknown := set(content["outcome"]) - {outcome.value for outcome in Outcome}:
             raise ValueError(f"{unknown.pop()!r} is not an outcome")
-        per_point = {len(values[key]) for key in (*POINT_FIELDS, "x_adv") if values[key] is not None}
+        per_point = {len(values[key]) for key in POINT_FIELDS if values[key] is not None}
         shown = {len(values[key]) for key in GALLERY_FIELDS}
         if len(per_point) > 1 or len(shown) > 1:
             raise ValueError("its arrays differ in length")
@@ -225,6 +234,7 @@ class Report:
         facts = [
             f"{len(self.labels)} points, {self._threat()}{share}, {self.seconds:.1f} s",
             f"Protocol: {self.protocol}",
+            *wording.proof(self),
             *wording.scope(self),
         ]
         if self.settings.get("speedups"):

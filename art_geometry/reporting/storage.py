@@ -18,7 +18,7 @@ from art_geometry.runtime import ranks
 from art_geometry.runtime.chunks import require_memory
 from art_geometry.runtime.files import PathLike, atomic_writer
 
-VERSIONS = {"report": 2, "curve": 2, "result": 1}
+VERSIONS = {"report": 2, "curve": 2, "result": 1, "certificates": 1}
 Loaded = TypeVar("Loaded")
 
 

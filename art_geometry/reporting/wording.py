@@ -52,6 +52,18 @@ def typical_change(report: Report, median: float) -> str:
     return f"Half of the {noun(report)}s{held} can be flipped by a change of {length}."
 
 
+def proof(report: Report) -> list[str]:
+    """Both bounds, if a proof was asked for. Each is rounded outwards, so that the sentence stays true."""
+    if report.proved is None:
+        return []
+    total, proved = len(report.labels), int(report.proved.sum())
+    unbroken = int(np.isin(report.outcome, ["robust", "inconclusive"]).sum())
+    low, high = 1000 * proved // total / 10, -(-1000 * unbroken // total) / 10
+    figure = f"exactly {proved / total:.2%}" if proved == unbroken else f"between {low:.1f}% and {high:.1f}%"
+    counts = f"{proved:,} proved, {unbroken - proved:,} undecided"
+    return [f"Against every possible attack, the figure on these {noun(report)}s is {figure} ({counts})."]
+
+
 def scope(report: Report) -> list[str]:
     """What the figures leave out."""
     notes = []

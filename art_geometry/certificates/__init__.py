@@ -1,0 +1,1 @@
+"""Proofs of robustness: randomized smoothing, and exact solving for small dense ReLU networks."""
