@@ -1,4 +1,5 @@
 import json
+import os
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import art_geometry as ag
 from art_geometry.certificates.sequential import SequentialTest
 from art_geometry.certificates.smoothing import Smoothing
 from art_geometry.cli import main
+from art_geometry.evaluation import radii
 from tests.support import Apply, digits, digits_classifier, wrap
 
 NORMAL, ALONG = np.array([0.6, 0.8]), np.array([0.8, -0.6])
@@ -60,10 +62,10 @@ def test_few_of_thousands_of_points_just_inside_the_radius_are_certified():
 
 
 def test_each_radius_is_decided_as_the_closed_form_says_in_raw_units(tmp_path):
-    distances, radii = np.array([-0.3, 0.1, 0.45, 0.8, 3.0]), np.array([0.6, 0.0, 0.25, 1.0])
+    distances, eps = np.array([-0.3, 0.1, 0.45, 0.8, 3.0]), np.array([0.6, 0.0, 0.25, 1.0])
     classifier = half_plane(preprocessing=(0.0, 10.0))
-    result = ag.certify(classifier, *at_distances(distances), eps=radii, norm=2, sigma=0.5, verbose=False)
-    assert (result.outcome == np.where(distances[:, None] > radii, "proved", "refuted")).all()
+    result = ag.certify(classifier, *at_distances(distances), eps=eps, norm=2, sigma=0.5, verbose=False)
+    assert (result.outcome == np.where(distances[:, None] > eps, "proved", "refuted")).all()
     assert result.certified_accuracy.tolist() == [0.4, 0.8, 0.6, 0.2]
     assert result.draws[0] < 200 < result.draws[-1] < 1000
     assert all(words in " ".join(str(result).split()) for words in ("smoothed classifier", "99.9% for each point"))
@@ -177,6 +179,8 @@ def test_both_commands(tmp_path, monkeypatch, capfd):
     assert (ag.Certificates.load("radii.json").outcome == expected.outcome).all()
     assert (tmp_path / "radii.png").read_bytes().startswith(b"\x89PNG")
 
+    prove = radii.prove
+    monkeypatch.setattr(radii, "prove", lambda standings: (os.write(1, b"a line from the solver"), prove(standings)))
     assert main(["evaluate", *subject, "--eps", "0.06", "--certify"]) == 0
     printed = json.loads(capfd.readouterr().out)
     assert 0 < printed["certified_accuracy"] == printed["robust_accuracy"] < printed["clean_accuracy"]

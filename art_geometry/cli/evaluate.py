@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
+import os
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,6 +25,7 @@ from art_geometry.reporting.gates import Gate
 from art_geometry.reporting.report import Report
 from art_geometry.runtime.randomness import seeded
 
+_STDOUT, _STDERR = 1, 2
 _PASSED_ON = (
     "norm",
     "protocol",
@@ -54,7 +58,8 @@ def run(args: Namespace) -> Result:
     with seeded(args.seed):
         loaded = load_lazily(args, "test", clip_values=threat.pop("clip_values", None))
 
-    result = _measured(args, loaded, threat, is_curve)
+    with _solver_prints_to_stderr() if args.certify else nullcontext():
+        result = _measured(args, loaded, threat, is_curve)
     reports = [_named(report, args, loaded) for report in getattr(result, "reports", [result])]
     result = replace(result, reports=reports) if isinstance(result, RobustnessCurve) else reports[0]
     verdict = None if gate is None else gate.check(reports[-1])
@@ -78,6 +83,18 @@ def run(args: Namespace) -> Result:
     summaries[-1]["gate"] = {"passed": bool(verdict), "checks": [check._asdict() for check in verdict.checks]}
     failure = "; ".join(check.text for check in verdict.checks if not check.passed)
     return Result(f"{result}\n\nGate\n{verdict}", summaries if is_curve else summaries[0], failure, save)
+
+
+@contextmanager
+def _solver_prints_to_stderr() -> Iterator[None]:
+    """HiGHS now and then writes a line to the process's own stdout, past Python's, which would break the JSON."""
+    stdout = os.dup(_STDOUT)
+    os.dup2(_STDERR, _STDOUT)
+    try:
+        yield
+    finally:
+        os.dup2(stdout, _STDOUT)
+        os.close(stdout)
 
 
 def _measured(args: Namespace, loaded: Loaded, threat: dict[str, Any], is_curve: bool) -> Report | RobustnessCurve:
