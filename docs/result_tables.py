@@ -149,6 +149,20 @@ def paper(name):
 
 
 ATTACK_PAIRS = [*(("euclidean", peer) for peer in ("torchattacks", "bare loop", "ART")), ("float32", "bare loop")]
+
+
+def exact_proofs():
+    keys = ("proved", "undecided", "broken", "published", "seconds")
+    rows = [[name, *(str(r[key]) for key in keys)] for name, r in stored("certificates").items() if "proved" in r]
+    return Table(["Model", "Proved", "Undecided", "Broken", "Published (%)", "CPU seconds"], rows).markdown()
+
+
+def false_certificates():
+    r = stored("certificates")["linear"]
+    rows = [[radius, f"{count} of {r['points']:,}", f"{100 * r['alpha']:g}%"] for radius, count in r["false"].items()]
+    return Table(["L2 radius", "False certificates", "Allowed"], rows).markdown()
+
+
 TABLES = {
     "training": training,
     "training-by-epoch": partial(training, by_epoch=True),
@@ -166,4 +180,6 @@ TABLES = {
     "ablation": partial(speed, "ablation", [("with", "without")]),
     "cli": partial(speed, "cli", [("thorough", "pyautoattack"), ("fast", "pyautoattack")]),
     "scaling": scaling,
+    "exact-proofs": exact_proofs,
+    "false-certificates": false_certificates,
 } | {name: partial(paper, name) for name in ("iso-table1", "iso-figure3", "atrm-table1")}
