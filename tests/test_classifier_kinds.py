@@ -17,6 +17,7 @@ ATTACKS = {
     "ATRMAttack": functools.partial(ag.ATRMAttack, max_iter=3),
     "ATRMAttack, euclidean": functools.partial(ag.ATRMAttack, max_iter=3, metric="euclidean"),
     "MarginAttack": ag.MarginAttack,
+    "MinimumNormAttack": functools.partial(ag.MinimumNormAttack, norm=np.inf),
     "FisherSpectralAttack": ag.FisherSpectralAttack,
     "StandardAutoAttack": ag.StandardAutoAttack,
 }

@@ -82,6 +82,7 @@ ATTACKS = {
     "atrm, sigma": functools.partial(ag.ATRMAttack, norm=2, max_iter=2, sigma=0.5, targeted=True),
     "margin": ag.MarginAttack,
     "margin, L2": functools.partial(ag.MarginAttack, norm=2),
+    "minimum norm": ag.MinimumNormAttack,
     "spectral": functools.partial(ag.FisherSpectralAttack, norm=2),
     "standard": functools.partial(ag.StandardAutoAttack, seed=0),
 }
@@ -156,11 +157,24 @@ def test_evaluate_agrees_with_the_cpu(protocol, eps, tmp_path_factory):
     assert_agrees(call, trained)
 
 
+def test_the_black_box_searches_agree_with_the_cpu():
+    def hidden():
+        return trained(before=[torch.Tensor.detach])
+
+    def call(classifier):
+        report = ag.evaluate(classifier, X[:3], Y[:3], eps=0.3, protocol="fast", verbose=False)
+        assert "black box" in report.attacks
+        return report.robust
+
+    assert_agrees(call, hidden)
+
+
 def test_a_curve_and_a_profile_agree_with_the_cpu():
     def call(classifier):
         curve = ag.robustness_curve(classifier, X[:4], Y[:4], eps=[0.3, 0.5], protocol="fast", verbose=False)
         profile = ag.profile(classifier, X, radius=1.0, mask=MASK, verbose=False)
-        return [report.x_adv for report in curve.reports], profile.spectrum, profile.predicted
+        whole = ag.robustness_curve(classifier, X[:2], Y[:2], protocol="fast", budget=40, verbose=False)
+        return [report.x_adv for report in curve.reports], whole.distances, profile.spectrum, profile.predicted
 
     assert_agrees(call, trained)
 
