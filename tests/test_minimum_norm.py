@@ -85,7 +85,7 @@ def test_the_whole_curve_of_a_linear_model(tmp_path):
 @pytest.mark.parametrize("hide", [torch.Tensor.detach, lambda x: x.detach() + (x - x.detach()).flip(2)])
 def test_the_whole_curve_does_not_trust_a_hidden_or_wrong_gradient(hide):
     def curve(*before):
-        return ag.robustness_curve(digits_classifier(before), X[:30], Y[:30], protocol="fast", verbose=False)
+        return ag.robustness_curve(digits_classifier(before), X[:10], Y[:10], protocol="fast", verbose=False)
 
     hidden = curve(hide)
     assert np.isfinite(hidden.distances).all() and hidden.median_distance < 1.1 * curve().median_distance

@@ -208,14 +208,14 @@ def test_bfloat16_gives_way_when_it_loses_the_signal(wanted, used):
 
 
 def test_atrm_finishes_in_full_precision_near_the_boundary(used):
-    halved, (x, y) = [], (part[:200] for part in digits()[2:])
+    halved, (x, y) = [], digits()[2:]
 
     def note_precision(logits):
         halved.append(torch.is_autocast_enabled("cpu"))
         return logits.bfloat16().float() if halved[-1] else logits
 
     classifier = digits_classifier(after=[note_precision])
-    attack = partial(ag.ATRMAttack, classifier, eps=0.1, max_iter=10, metric="euclidean", batch_size=200, verbose=False)
+    attack = partial(ag.ATRMAttack, classifier, eps=0.1, max_iter=10, metric="euclidean", batch_size=500, verbose=False)
     mixed = attack(mixed_precision=True).generate(x, y)
     assert Speedup.BFLOAT16 in used and sum(halved) >= 10 and not any(halved[-3:])
     plain = attack(mixed_precision=False).generate(x, y)
