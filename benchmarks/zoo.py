@@ -150,7 +150,7 @@ def reference(case):
         CACHE.mkdir(exist_ok=True)
         np.savez(path, robust=(predicted == y).numpy(), seconds=time.process_time() - start, passes=passes[0])
     with np.load(path) as file:
-        return file["robust"], float(file["seconds"]), int(file["passes"]) if "passes" in file else None
+        return file["robust"], float(file["seconds"]), int(file["passes"])
 
 
 if __name__ == "__main__":

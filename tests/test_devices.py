@@ -162,8 +162,8 @@ def test_the_black_box_searches_agree_with_the_cpu():
         return trained(before=[torch.Tensor.detach])
 
     def call(classifier):
-        report = ag.evaluate(classifier, X[:3], Y[:3], eps=0.3, protocol="fast", verbose=False)
-        assert "black box" in report.attacks
+        report = ag.evaluate(classifier, X[:3], Y[:3], eps=0.09, protocol="fast", verbose=False)
+        assert {"black box", "black box (probes)"} <= report.attacks.keys()
         return report.robust
 
     assert_agrees(call, hidden)

@@ -27,13 +27,15 @@ _MOST_CHECKS, _MUCH_NEARER, _MOST_MUCH_NEARER = 4, 0.85, 0.1
 
 def whole_curve(run: Run, unit: ThreatModel, start: float) -> tuple[list[Report], np.ndarray]:
     """Reports at a few radii, and each point's distance. `unit` is the threat model of radius 1."""
-    examples = _nearest_examples(run, unit)
+    examples, withstood = _nearest_examples(run, unit), np.zeros(len(run.x))
     for _ in range(_MOST_CHECKS):
         before = _distances(run, unit, examples)
-        threats = [unit.scaled(radius) for radius in _spanning_radii(run, unit, before)]
+        threats = [unit.scaled(radius) for radius in _spanning_radii(run, unit, _midway(withstood, before))]
         reports = reports_by_radius(run, threats, start, along_curve=True, nearest=examples)
         _take_nearer_examples(run, unit, examples, reports)
         distances = _distances(run, unit, examples)
+        for report in reports:
+            withstood[report.robust] = withstood[report.robust].clip(min=report.eps)
         # If the gradients misled, the radii were in the wrong place too.
         if np.mean(distances < _MUCH_NEARER * before) <= _MOST_MUCH_NEARER:
             break
@@ -60,6 +62,12 @@ def _distances(run: Run, unit: ThreatModel, examples: np.ndarray) -> np.ndarray:
     """0 for a misclassified point, and infinite for one with no example."""
     lengths = _lengths(run, unit, examples)
     return np.where(run.predicted != run.labels, 0, np.where(lengths > 0, lengths, np.inf))
+
+
+def _midway(withstood: np.ndarray, distances: np.ndarray) -> np.ndarray:
+    """Where to try each point next. A protocol's examples lie near its radius, so trying there again gains little."""
+    lower = np.where(withstood > 0, np.minimum(withstood, distances), distances)
+    return np.sqrt(lower * distances)
 
 
 def _spanning_radii(run: Run, unit: ThreatModel, distances: np.ndarray) -> list[float]:
