@@ -21,7 +21,7 @@ from benchmarks.training_tasks import MNIST
 NAME = "certificates"
 FOLDER = CACHE / NAME
 SIGMA, ALPHA, RADII = 0.5, 0.001, [0.5, 1.0, 1.25]
-POINTS, ART_POINTS, ART_DRAWS = 100, 100, 100_000
+POINTS, ART_POINTS, ART_DRAWS = 200, 200, 100_000
 ART_RADII = [0.25, 0.5, 0.75, 1.0]
 TRAINERS = {
     "Noise of 0.5 alone": {"noise": SIGMA, "weight": 0},

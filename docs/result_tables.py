@@ -6,6 +6,7 @@ import numpy as np
 
 from art_geometry.reporting.tables import Table
 from benchmarks.blind import RECIPES
+from benchmarks.certificates import RADII
 from benchmarks.common import RESULTS, stored
 from benchmarks.published import PUBLISHED
 from benchmarks.speed_models import MODELS
@@ -151,6 +152,25 @@ def paper(name):
 ATTACK_PAIRS = [*(("euclidean", peer) for peer in ("torchattacks", "bare loop", "ART")), ("float32", "bare loop")]
 
 
+def smoothing():
+    results = {name: result for name, result in stored("certificates").items() if "certified" in result}
+    rows = [
+        [name, *(f"{100 * count / r['points']:.1f}" for count in r["certified"]), f"{r['draws']:,}", str(r["seconds"])]
+        for name, r in results.items()
+    ]
+    header = ["Training", *(f"L2 {radius} (%)" for radius in RADII), "Draws per point", "CPU seconds per point"]
+    return Table(header, rows).markdown()
+
+
+def smoothing_against_art():
+    r = stored("certificates")["ART"]
+    rows = [
+        [name, *(f"{100 * count / r['points']:.1f}" for count in r[key]), str(r[seconds])]
+        for name, key, seconds in (("Ours", "ours", "seconds"), ("ART, at most", "art", "art_seconds"))
+    ]
+    return Table(["", *(f"L2 {radius} (%)" for radius in r["radii"]), "CPU seconds per point"], rows).markdown()
+
+
 def exact_proofs():
     keys = ("proved", "undecided", "broken", "published", "seconds")
     rows = [[name, *(str(r[key]) for key in keys)] for name, r in stored("certificates").items() if "proved" in r]
@@ -180,6 +200,8 @@ TABLES = {
     "ablation": partial(speed, "ablation", [("with", "without")]),
     "cli": partial(speed, "cli", [("thorough", "pyautoattack"), ("fast", "pyautoattack")]),
     "scaling": scaling,
+    "smoothing": smoothing,
+    "smoothing-against-art": smoothing_against_art,
     "exact-proofs": exact_proofs,
     "false-certificates": false_certificates,
 } | {name: partial(paper, name) for name in ("iso-table1", "iso-figure3", "atrm-table1")}
