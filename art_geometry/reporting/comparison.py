@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from art_geometry.reporting import exports
 from art_geometry.reporting.curve import RobustnessCurve
-from art_geometry.reporting.report import Report, warning_boxes, warning_paragraphs
+from art_geometry.reporting.display import warning_boxes, warning_paragraphs
+from art_geometry.reporting.report import Report
 from art_geometry.reporting.tables import Table
 from art_geometry.runtime.files import PathLike
 

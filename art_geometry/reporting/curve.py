@@ -9,8 +9,9 @@ import numpy as np
 
 from art_geometry.reporting import storage, wording
 from art_geometry.reporting.caveats import Caveat, Doubt
+from art_geometry.reporting.display import warning_boxes, warning_paragraphs
 from art_geometry.reporting.gates import GateResult
-from art_geometry.reporting.report import Report, warning_boxes, warning_paragraphs
+from art_geometry.reporting.report import Report
 from art_geometry.reporting.tables import Table, norm_name, printable, tag
 from art_geometry.runtime.files import PathLike
 
@@ -64,7 +65,7 @@ class RobustnessCurve:
         first: dict[Doubt, Caveat] = {}
         for report in self.reports:
             for warning in report.warnings:
-                detail = f"{warning.detail} (First seen at eps {report._radius()}.)"
+                detail = f"{warning.detail} (First seen at eps {wording.radius_label(report)}.)"
                 first.setdefault(warning.kind, Caveat(warning.kind, detail))
         return list(first.values())
 
@@ -107,12 +108,12 @@ class RobustnessCurve:
 
     def _heading(self) -> str:
         report = self.reports[-1]
-        clean = "" if report.own_labels else f", clean accuracy {report._accuracies()[0]}"
+        clean = "" if report.own_labels else f", clean accuracy {wording.accuracies(report)[0]}"
         median = "" if self.distances is None else f", median smallest change {self.median_distance:.4g}"
         return f"{len(report.labels)} points{clean}{median}. Protocol: {report.protocol}"
 
     def _table(self) -> Table:
-        rows = [[r._radius(), r._accuracies()[1], f"{r.seconds:.1f}"] for r in self.reports]
+        rows = [[wording.radius_label(r), wording.accuracies(r)[1], f"{r.seconds:.1f}"] for r in self.reports]
         return Table([f"{norm_name(self.reports[0].norm)} eps", "Robust accuracy (95% interval)", "Seconds"], rows)
 
     def __repr__(self) -> str:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from art_geometry.reporting import storage
+from art_geometry.reporting import storage, wording
 from art_geometry.reporting.tables import Table, encodable, norm_name
 from art_geometry.reporting.wording import changes_by_point
 from art_geometry.runtime.files import PathLike
@@ -48,7 +48,7 @@ def summaries(reports: Sequence[Report]) -> pd.DataFrame:
 
 
 def summary_table(reports: Sequence[Report]) -> Table:
-    rows = [[r.name, r._threat(), str(len(r.labels)), *_accuracies(r), r.protocol] for r in reports]
+    rows = [[r.name, wording.threat_label(r), str(len(r.labels)), *_accuracies(r), r.protocol] for r in reports]
     return Table(["Model", "Threat", "Points", "Clean (95%)", "Robust (95%)", "Protocol"], rows)
 
 
@@ -87,7 +87,7 @@ def _summary(report: Report) -> dict[str, Any]:
 
 
 def _accuracies(report: Report) -> list[str]:
-    clean, robust = report._accuracies()
+    clean, robust = wording.accuracies(report)
     return ["no labels" if report.own_labels else clean, robust]
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import jinja2
 import numpy as np
 
-from art_geometry.reporting import pictures, plots, wording
+from art_geometry.reporting import display, pictures, plots, wording
 from art_geometry.reporting.caveats import Caveat
 from art_geometry.reporting.gates import GateResult
 from art_geometry.reporting.tables import Table, encodable, number_text
@@ -64,6 +64,8 @@ def page(
         verdict=wording.verdict(report),
         scope=[*wording.proof(report), *wording.scope(report)],
         noun=wording.noun(report),
+        radius=wording.radius_label(report),
+        skewed=wording.is_skewed(report),
         gate=gate,
         warnings=warnings,
         curve=plot and _curve(plot),
@@ -71,15 +73,15 @@ def page(
         by_radius=_by_radius(reports),
         examples=[_example(report, position, changes) for position in range(len(report.gallery))],
         weak_columns=_weak_columns(report),
-        classes=report._class_table(),
+        classes=display.class_table(report),
         threat=wording.threat_facts(report),
         columns=wording.column_table(report),
         record=[
             (title, report.provenance[key] or "none") for key, title in _PROVENANCE.items() if key in report.provenance
         ],
         settings=_settings(report),
-        attacks=report._attack_table(),
-        progress=report._progress_table(),
+        attacks=display.attack_table(report),
+        progress=display.progress_table(report),
     )
     return encodable(html)
 
@@ -100,8 +102,8 @@ def _curve(plot: Callable[[Axes], object]) -> str:
 
 
 def _by_radius(reports: list[Report]) -> Table:
-    rows = [[report._radius(), report._accuracies()[1]] for report in reports]
-    return Table(["Allowed change", "Robust (95% interval)"], [["none", reports[0]._accuracies()[0]], *rows])
+    rows = [[wording.radius_label(report), wording.accuracies(report)[1]] for report in reports]
+    return Table(["Allowed change", "Robust (95% interval)"], [["none", wording.accuracies(reports[0])[0]], *rows])
 
 
 def _example(report: Report, position: int, changes: dict[int, list[str]]) -> Example:

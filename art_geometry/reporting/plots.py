@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, PercentFormatter
 
+from art_geometry.reporting import wording
 from art_geometry.reporting.tables import norm_name, printable, radius_text
 
 if TYPE_CHECKING:
@@ -77,7 +78,7 @@ def bars(reports: list[Report], axes: Axes | None = None) -> Any:
         values = np.array([getattr(report, f"{kind}_accuracy") for report in reports])
         errors = np.abs(np.array([getattr(report, f"{kind}_interval") for report in reports]).T - values)
         axes.barh(positions + offset, values, 0.38, xerr=errors, label=kind.capitalize())
-    axes.set_yticks(positions, [f"{literal(report.name)}\n{report._threat()}" for report in reports])
+    axes.set_yticks(positions, [f"{literal(report.name)}\n{wording.threat_label(report)}" for report in reports])
     axes.set(xlim=(0, 1), ylim=(len(reports) - 0.5, -0.5), xlabel="Accuracy, with 95% intervals")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.legend(frameon=False, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))

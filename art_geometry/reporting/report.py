@@ -2,26 +2,17 @@
 
 from __future__ import annotations
 
-import textwrap
-from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from enum import Enum
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from art_geometry.reporting import exports, storage, wording
+from art_geometry.reporting import display, exports, storage
 from art_geometry.reporting.caveats import Caveat
 from art_geometry.reporting.gates import GateResult
 from art_geometry.reporting.tables import (
-    Table,
     interval,
-    norm_name,
-    number_text,
-    printable,
-    radius_text,
-    tag,
-    with_interval,
 )
 from art_geometry.runtime.files import PathLike
 
@@ -30,9 +21,6 @@ if TYPE_CHECKING:
 
 POINT_FIELDS = ("ids", "labels", "predicted", "outcome", "broken_by", "x_adv", "proved")
 GALLERY_FIELDS = ("gallery", "gallery_inputs", "gallery_examples", "gallery_predictions", "gallery_confidences")
-_CLASSES_SHOWN = _CHANGES_SHOWN = 10
-_PROGRESS_STEPS = 7
-_SKEWED_RATIO = 2  # of the largest class to the smallest
 
 
 class Outcome(Enum):
@@ -208,110 +196,8 @@ class Report:
         values["warnings"] = [Caveat.from_file(text) for text in values["warnings"]]
         return cls(**values)
 
-    def _radius(self) -> str:
-        if "multiple" in self.threat:
-            return f"{self.eps:g} \N{MULTIPLICATION SIGN} allowance"
-        if self.settings["uniform_eps"]:
-            return radius_text(self.eps)
-        return "by column" if "columns" in self.threat else f"up to {radius_text(self.eps)}"
-
-    def _threat(self) -> str:
-        return f"{norm_name(self.norm)} {self._radius()}"
-
-    def _is_skewed(self) -> bool:
-        sizes = [counts["points"] for counts in self.per_class.values()]
-        return max(sizes) >= _SKEWED_RATIO * min(sizes)
-
-    def _accuracies(self) -> list[str]:
-        return [with_interval(int(flags.sum()), len(flags)) for flags in (self.correct, self.robust)]
-
-    def _facts(self) -> list[str]:
-        share = (
-            ""
-            if self.eps_share is None or "columns" in self.threat
-            else f" ({number_text(100 * self.eps_share, digits=2)}% of the input range)"
-        )
-        facts = [
-            f"{len(self.labels)} points, {self._threat()}{share}, {self.seconds:.1f} s",
-            f"Protocol: {self.protocol}",
-            *wording.proof(self),
-            *wording.scope(self),
-        ]
-        if self.settings.get("speedups"):
-            facts.append(f"Speed-ups: {', '.join(self.settings['speedups'])}")
-        if self.audit and self.audit["audited"]:
-            facts.append(f"Audit: broke {self.audit['broken']} of {self.audit['audited']} survivors.")
-        if self.audit and self.audit["escalated"]:
-            facts.append(f"Widened to the full ensemble, because {self.audit['escalated']}.")
-        return facts
-
-    def _tables(self) -> list[Table]:
-        tables = [
-            self._accuracy_table(),
-            self._attack_table(),
-            self._progress_table(),
-            self._class_table(),
-            self._change_table(),
-        ]
-        return [table for table in tables if table.rows]
-
-    def _accuracy_table(self) -> Table:
-        clean, robust = self._accuracies()
-        rows = [
-            ["Clean", clean, f"{self.balanced_clean_accuracy:.1%}"],
-            ["Not flipped" if self.own_labels else "Robust", robust, f"{self.balanced_robust_accuracy:.1%}"],
-        ]
-        header = ["", "Share (95% interval)" if self.own_labels else "Accuracy (95% interval)", "Balanced"]
-        width = 3 if self._is_skewed() else 2
-        return Table(header[:width], [row[:width] for row in rows[self.own_labels :]])
-
-    def _change_table(self) -> Table:
-        changes = wording.changes_by_point(self)
-        rows = [[self.ids[point], "; ".join(texts)] for point, texts in list(changes.items())[:_CHANGES_SHOWN]]
-        return Table(["Row", f"Smallest change found ({len(rows)} of {len(changes)} rows)"], rows, of_words=True)
-
-    def _attack_table(self) -> Table:
-        left, attacks = int(self.correct.sum()), []
-        for name, counts in self.attacks.items():
-            left -= counts["broken"]
-            passes = [f"{counts[key]:,}" for key in ("attacked", "broken", "gradient_passes", "forward_passes")]
-            attacks.append(
-                [name, *passes[:2], f"{left / len(self.labels):.1%}", *passes[2:], f"{counts['seconds']:.1f}"]
-            )
-        return Table(["Attack", "Attacked", "Broken", "Left", "Gradients", "Forward passes", "Seconds"], attacks)
-
-    def _progress_table(self) -> Table:
-        """At a few steps, each a third of the next."""
-        total = self.progress[-1][0] if self.progress else 0
-        steps = [total / 3**power for power in reversed(range(_PROGRESS_STEPS))] if total else []
-        reached = {max(pair for pair in map(tuple, self.progress) if pair[0] <= step) for step in steps}
-        rows = [[f"{passes:,.0f}", f"{left:.1%}"] for passes, left in sorted(reached)]
-        return Table(["Passes per point", "Left"], rows)
-
-    def _class_table(self) -> Table:
-        per_class = self.per_class
-        columns = {"robust": "Not flipped"} if self.own_labels else {"correct": "Clean", "robust": "Robust"}
-        rows = [
-            [self.class_names[label], str(n["points"]), *(with_interval(n[key], n["points"]) for key in columns)]
-            for label, n in list(per_class.items())[:_CLASSES_SHOWN]
-        ]
-        title = (
-            "Class, worst first" if len(rows) == len(per_class) else f"Worst {len(rows)} of {len(per_class)} classes"
-        )
-        return Table([title, "Points", *columns.values()], rows)
-
     def __repr__(self) -> str:
-        heading = "\n".join(map(printable, [self.name, *self._facts()]))
-        return "\n\n".join([heading, *(table.text() for table in self._tables()), *warning_paragraphs(self.warnings)])
+        return display.as_text(self)
 
     def _repr_html_(self) -> str:
-        facts = "<p>" + "<br>".join(tag("span", fact) for fact in self._facts()) + "</p>"
-        return tag("h3", self.name) + facts + warning_boxes(self.warnings) + "".join(t.html() for t in self._tables())
-
-
-def warning_paragraphs(warnings: Sequence[str]) -> list[str]:
-    return [textwrap.fill(f"WARNING  {printable(warning)}", 100, subsequent_indent=" " * 9) for warning in warnings]
-
-
-def warning_boxes(warnings: Sequence[str]) -> str:
-    return "".join(tag("p", f"\N{WARNING SIGN} {warning}", "warning") for warning in warnings)
+        return display.as_html(self)

@@ -7,13 +7,35 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from art_geometry.reporting.tables import Table, norm_name, number_text, radius_text
+from art_geometry.reporting.tables import Table, norm_name, number_text, radius_text, with_interval
 
 if TYPE_CHECKING:
     from art_geometry.reporting.report import Report
 
 ARROW = "\N{RIGHTWARDS ARROW}"
 _RULES = {"increasing": "can only rise", "decreasing": "can only fall", "integer": "whole numbers"}
+_SKEWED_RATIO = 2  # of the largest class to the smallest
+
+
+def radius_label(report: Report) -> str:
+    if "multiple" in report.threat:
+        return f"{report.eps:g} \N{MULTIPLICATION SIGN} allowance"
+    if report.settings["uniform_eps"]:
+        return radius_text(report.eps)
+    return "by column" if "columns" in report.threat else f"up to {radius_text(report.eps)}"
+
+
+def threat_label(report: Report) -> str:
+    return f"{norm_name(report.norm)} {radius_label(report)}"
+
+
+def is_skewed(report: Report) -> bool:
+    sizes = [counts["points"] for counts in report.per_class.values()]
+    return max(sizes) >= _SKEWED_RATIO * min(sizes)
+
+
+def accuracies(report: Report) -> list[str]:
+    return [with_interval(int(flags.sum()), len(flags)) for flags in (report.correct, report.robust)]
 
 
 def noun(report: Report) -> str:
@@ -76,7 +98,7 @@ def scope(report: Report) -> list[str]:
 
 
 def threat_facts(report: Report) -> list[tuple[str, str]]:
-    threat, facts = report.threat, [("Norm and radius", report._threat())]
+    threat, facts = report.threat, [("Norm and radius", threat_label(report))]
     if "columns" not in threat:
         if "box" in threat:
             facts.append(
