@@ -67,6 +67,17 @@ def test_a_defence_in_front_of_a_linear_model_hides_nothing(name, classes):
     assert evaluate(classifier, y=Y % classes).robust_accuracy == pytest.approx(expected, abs=DEFENCES[name][2] + 1e-9)
 
 
+def test_a_search_meets_few_batch_sizes_and_finds_the_same(monkeypatch):
+    torch.manual_seed(0)
+    model, sizes = nn.Sequential(nn.Conv2d(1, 4, 3), nn.Flatten(), nn.Linear(144, 10)), set()
+    model[0].register_forward_pre_hook(lambda _, x: sizes.add(len(x[0]) * x[0].requires_grad))
+    classifier = wrap(model, (1, 8, 8), 10)
+    robust = evaluate(classifier, y=None, eps=0.01).robust
+    assert max(sizes) > 32 and (DEVICE != "cpu" or all(size % 4 == 0 for size in sizes if size > 32))
+    monkeypatch.setenv("ART_GEOMETRY_SPEEDUPS", "off")
+    assert 0 < robust.sum() < len(X) and (evaluate(classifier, y=None, eps=0.01).robust == robust).all()
+
+
 def test_the_standard_protocol_and_attack_see_through_noise_and_a_saturated_loss():
     classifier, _ = defended("noise", 2)
     x, y = X[:20], Y[:20] % 2

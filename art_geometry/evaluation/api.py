@@ -219,7 +219,7 @@ def _opened(
     PROTOCOLS[options.protocol].check(options)
     schema = Schema.of(x, options.constraints)
     x = check_inputs(classifier, x)
-    workload = Workload(per_pass=min(len(x), options.batch_size), total=len(x) * _PASSES_PER_POINT)
+    workload = Workload(per_pass=min(len(x), options.batch_size), total=len(x) * _PASSES_PER_POINT, varied_sizes=True)
     with seeded(options.seed), ExitStack() as stack:
         network = stack.enter_context(opened(classifier, x, outputs=options.outputs, threshold=options.threshold))
         threats = [threat_model(network, x.shape, options.norm, eps, options.mask, schema) for eps in radii or [1.0]]

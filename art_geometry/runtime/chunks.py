@@ -16,6 +16,7 @@ Result = TypeVar("Result")
 # The allocator maps a much larger tensor afresh for each pass, and it leaves the CPU's cache.
 _CPU_TENSOR_BYTES = 16 * 2**20
 _CPU_HELD_BYTES = 2**30
+_SIZE_BITS = 4  # eight batch sizes for each doubling
 
 
 def free_bytes(device: torch.device) -> int:
@@ -55,6 +56,16 @@ def in_chunks(work: Callable[[slice], Result], total: int, size: int) -> Iterato
             continue
         start += length
         yield result
+
+
+def at_round_size(forward: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+    """`forward(x)`, with a few rows repeated to make up one of a small set of batch sizes.
+
+    oneDNN builds and keeps kernels for each size, and a search that drops its broken rows would meet every one.
+    """
+    rows = len(x)
+    spare = -rows % 2 ** max(0, rows.bit_length() - _SIZE_BITS)
+    return forward(torch.cat([x, x[:spare].detach()]))[:rows] if spare else forward(x)
 
 
 def require_memory(needed: float, device: torch.device, what: str, remedy: str) -> None:

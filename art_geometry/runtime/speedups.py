@@ -42,11 +42,15 @@ _TF32 = Tolerance(logits=4e-3, gradient=0.2)  # a GPU's convolutions round, and 
 
 
 class Workload(NamedTuple):
-    """About how many rows a job sends through the model in one pass, and in all."""
+    """About how many rows a job sends through the model in one pass, and in all.
+
+    With `varied_sizes`, its batches come in every size, and the model is known to treat each row on its own.
+    """
 
     per_pass: float
     total: float
     constant_weights: bool = True
+    varied_sizes: bool = False
 
 
 class QuickForward:

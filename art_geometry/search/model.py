@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from art_geometry.geometry.jacobians import Linearization
-from art_geometry.runtime.chunks import in_chunks
+from art_geometry.runtime.chunks import at_round_size, in_chunks
 from art_geometry.runtime.precision import rounding
 from art_geometry.runtime.randomness import draw_seed, seeded
 from art_geometry.runtime.speedups import MixedPrecision, QuickForward, Workload, in_bfloat16, in_full_precision
@@ -112,6 +112,7 @@ class SearchModel:
         else:
             self.passes.forward += len(x) * self.draws
         run = self.forward if self.draws == 1 else self._mean_of_draws
+        run = partial(at_round_size, run) if self._rounds_sizes else run
         parts = list(in_chunks(lambda rows: run(x[rows]), len(x), self.chunk_size))
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
@@ -142,6 +143,12 @@ class SearchModel:
         """For Jacobians, and with `twice`, for second derivatives too."""
         self.passes.gradient += len(x)
         return Linearization(self._twice_differentiable if twice else self.forward, x)
+
+    @cached_property
+    def _rounds_sizes(self) -> bool:
+        convolves = Speedup.DENSE in self.forward.speedups or any(c.function is torch.conv2d for c in self.trial.layers)
+        wanted = self.workload.varied_sizes and self.trial.sample.is_cpu and Speedup.CHUNKS in allowed_speedups()
+        return wanted and convolves and not self.is_random
 
     @cached_property
     def _soft_gates(self) -> SoftGates:
