@@ -8,7 +8,7 @@ import torch
 from torchvision import datasets
 
 from art_geometry.loading import data
-from art_geometry.recipes import experiments, networks, studies
+from art_geometry.recipes import experiments, networks, runs, studies, tuning
 from art_geometry.recipes.reproduce import reproduce
 from art_geometry.recipes.runs import Options, Run
 from art_geometry.trainers.base import Trainer
@@ -61,19 +61,48 @@ def options(tmp_path):
     )
 
 
-@pytest.mark.filterwarnings("ignore:Training collapsed", "ignore:radius is")
+@pytest.mark.filterwarnings("ignore::art_geometry.TrainingWarning", "ignore:radius is")
 @pytest.mark.parametrize("name", ["ISO_MNIST", "ISO_CIFAR10", "ATRM_MNIST", "ATRM_CIFAR10"])
-def test_every_row_is_tuned_with_the_same_effort_and_trains(name, options):
-    study = dataclasses.replace(getattr(studies, name), network=networks.small_net, threats=())
-    run = Run(study, dataclasses.replace(options, train_points=80))
+def test_every_row_is_tuned_with_the_same_effort_and_trains(name, options, monkeypatch):
+    monkeypatch.setattr(tuning, "MOST_ADDED", 0)
+    study = dataclasses.replace(getattr(studies, name), threats=())
+    run = Run(study, dataclasses.replace(options, train_points=80, schedule="small"))
     for key, method in study.methods.items():
         run.trained(key, 0)
         history = run.saved(f"{key}-seed0.training")["history"]
         assert len(history) == 2 and np.isfinite(history[-1]["loss"])
-        assert len(run.saved(f"{key}.tuning")["scores"]) == 3 if method.grid else key.endswith(("base", "defaults"))
+        assert (
+            len(run.saved(f"{key}.tuning")["scores"]) == 3
+            if method.grid
+            else key.endswith(("base", "defaults", "auto"))
+        )
 
 
-@pytest.mark.filterwarnings("ignore:Training collapsed")
+@pytest.mark.parametrize("name", ["ISO_MNIST", "ISO_CIFAR10", "ATRM_MNIST", "ATRM_CIFAR10", "ATRM_SVHN"])
+def test_the_small_network_is_normalized_like_the_papers(name):
+    study = getattr(studies, name)
+    kinds = [{type(layer) for layer in factory().modules()} for factory in (study.network, study.small_network)]
+    assert (torch.nn.BatchNorm2d in kinds[0]) == (torch.nn.BatchNorm2d in kinds[1])
+
+
+@pytest.mark.parametrize(
+    ("peak", "chosen", "tried"), [(2, 2, 3), (4, 4, 4), (0.25, 0.25, 6), (16, 16, 6), (1000, 64, 7)]
+)
+def test_the_grid_grows_until_its_edge_loses(peak, chosen, tried):
+    result = tuning.tune((1, 2, 4), lambda value: [-abs(np.log(value / peak))])
+    assert (result["chosen"], len(result["grid"]), tuning.won_at_edge(result)) == (chosen, tried, peak == 1000)
+    assert tuning.tune((1, 2, 4), lambda value: [0.5])["chosen"] == 2
+
+
+def test_a_candidate_that_diverges_loses(options, monkeypatch):
+    def diverge(*_, **__):
+        raise FloatingPointError
+
+    monkeypatch.setattr(runs.Run, "_fit", diverge)
+    assert Run(studies.ISO_MNIST, options)._score(studies.ISO_MNIST.methods["fir"], 1.0) == [0, 0, 0]
+
+
+@pytest.mark.filterwarnings("ignore::art_geometry.TrainingWarning")
 @pytest.mark.parametrize(
     ("name", "row"),
     [
@@ -86,6 +115,7 @@ def test_every_row_is_tuned_with_the_same_effort_and_trains(name, options):
 )
 def test_reproduce_writes_its_table_and_plot_and_resumes(name, row, options, tmp_path, monkeypatch):
     experiment = experiments.EXPERIMENTS[name]
+    monkeypatch.setattr(tuning, "MOST_ADDED", 0)
     small = dataclasses.replace(experiment.studies[0], network=networks.small_net, learning_rate=1e-2)
     monkeypatch.setitem(experiments.EXPERIMENTS, name, experiment._replace(studies=(small,)))
     seeds = [0, 1] if name == "atrm-table1" else [0]

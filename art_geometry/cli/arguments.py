@@ -46,6 +46,10 @@ def parser() -> argparse.ArgumentParser:
 def _demo(command: argparse.ArgumentParser) -> None:
     command.add_argument("--epochs", type=count, default=50, help="training epochs (default 50)")
     command.add_argument("--points", type=count, default=300, help="test images (default 300)")
+    command.add_argument(
+        "--html", metavar="FILE", help="where to save the last model's report (default: a temporary folder)"
+    )
+    command.add_argument("--force", action="store_true", help="replace that file if it exists")
 
 
 def _evaluate(command: argparse.ArgumentParser) -> None:
@@ -113,7 +117,12 @@ def _certify(command: argparse.ArgumentParser) -> None:
 def _reproduce(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("experiment", choices=EXPERIMENTS, metavar="EXPERIMENT", help=", ".join(EXPERIMENTS))
-    add("--schedule", choices=("reduced", "full"), default="reduced", help="reduced (default) suits a CPU")
+    add(
+        "--schedule",
+        choices=("small", "reduced", "full"),
+        default="reduced",
+        help="small takes minutes on a CPU, reduced (default) hours, and full needs a GPU",
+    )
     add(
         "--out",
         default="results",

@@ -26,6 +26,10 @@ class Experiment(NamedTuple):
     measures: dict[str, Measure]
     rows: tuple[str, ...] | None = None
 
+    @property
+    def usual_rows(self) -> list[str]:
+        return list(self.rows or (key for key, method in self.studies[0].methods.items() if not method.extra))
+
 
 def _evaluate(run: Run, classifier: PyTorchClassifier, name: str, points: int | None = None, **options: Any) -> Report:
     x, y = (part[:points] for part in run.attacked_set)
@@ -37,10 +41,17 @@ def _counts(report: Report) -> dict[str, Any]:
     return {"robust": [int(report.robust.sum()), len(report.robust)], "warnings": titles}
 
 
+def is_checked(run: Run) -> bool:
+    """Whether AutoAttack also runs on some points. On DenseNet it would take longer than all the rest."""
+    return run.options.schedule == "reduced" and run.study.name == studies.ISO_MNIST.name
+
+
 def _white_box(norm: float, eps: float, run: Run, classifier: PyTorchClassifier, name: str) -> Any:
     if run.options.schedule == "full":
         return _counts(_evaluate(run, classifier, name, norm=norm, eps=eps, protocol="standard"))
     fast = _evaluate(run, classifier, name, norm=norm, eps=eps, protocol="fast")
+    if not is_checked(run):
+        return _counts(fast)
     standard = _evaluate(run, classifier, f"{name}.check", CHECKED_POINTS, norm=norm, eps=eps, protocol="standard")
     check = {"fast": int(fast.robust[:CHECKED_POINTS].sum()), "standard": int(standard.robust.sum())}
     return _counts(fast) | {"check": check | {"points": len(standard.robust)}}
@@ -81,22 +92,27 @@ EXPERIMENTS = {
     "atrm-table1": Experiment("ATRM, Table 1: test error on MNIST", _ATRM[:1], {}),
     "atrm-table2": Experiment("ATRM, Table 2: test error on CIFAR-10", _ATRM[1:2], {}),
     "atrm-table3": Experiment("ATRM, Table 3: test error on SVHN", _ATRM[2:], {}),
-    "atrm-figure3": Experiment("ATRM, Figure 3: convergence", _ATRM, {}, ("atrm",)),
+    "atrm-figure3": Experiment("ATRM, Figure 3: convergence", _ATRM, {}, ("atrm", "atrm-auto")),
     "iso-table1": Experiment(
         "Partial isometry, Table 1: accuracy on MNIST",
         (studies.ISO_MNIST,),
         {"l2": partial(_white_box, 2, 1.5), "linf": partial(_white_box, np.inf, 0.15)},
     ),
     "iso-table2": Experiment(
-        "Partial isometry, Table 2: accuracy on CIFAR-10 under a transfer attack",
+        "Partial isometry, Table 2: accuracy on CIFAR-10, under its transfer attack and under a white-box one",
         (studies.ISO_CIFAR10,),
-        {"pgd4": partial(_transfer, 4 / 255), "pgd8": partial(_transfer, 8 / 255)},
+        {
+            "pgd4": partial(_transfer, 4 / 255),
+            "pgd8": partial(_transfer, 8 / 255),
+            "linf4": partial(_white_box, np.inf, 4 / 255),
+            "linf8": partial(_white_box, np.inf, 8 / 255),
+        },
     ),
     "iso-figure3": Experiment(
         "Partial isometry, Figure 3: accuracy on MNIST's correct points by L-infinity radius",
         (studies.ISO_MNIST,),
         {"pgd-curve": _pgd_curve, "fast-curve": _fast_curve},
-        ("base", "iso", "at"),
+        ("base", "iso", "at", "iso-defaults", "atrm-auto"),
     ),
 }
 

@@ -6,7 +6,7 @@ import json
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from art_geometry.loading.models import wrap
 from art_geometry.loading.pixels import as_model_inputs
 from art_geometry.recipes import networks
 from art_geometry.recipes.studies import Method, Study
+from art_geometry.recipes.tuning import tune
 from art_geometry.reporting import storage
 from art_geometry.runtime import ranks
 from art_geometry.runtime.checkpoints import digest
@@ -35,6 +36,7 @@ from art_geometry.trainers.validation import Validation
 
 Arrays = tuple[np.ndarray, np.ndarray]
 _VALIDATION_POINTS, _TUNING_POINTS, _TUNING_EPOCHS = 5000, 15000, 2
+_SMALL_SCHEDULES_RATE = 3e-3
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,8 @@ class Run:
     def trained(self, key: str, seed: int) -> PyTorchClassifier:
         """Trains, resumes or just loads one model, and saves its history as the result `<key>-seed<seed>.training`."""
         method, name = self.study.methods[key], f"{key}-seed{seed}"
-        value = self.result(f"{key}.tuning", lambda: self._tune(method))["chosen"] if method.grid else None
+        tuning = partial(tune, method.grid, partial(self._score, method))
+        value = self.result(f"{key}.tuning", tuning)["chosen"] if method.grid else None
         # Studies of test error plot it by epoch; it chooses nothing.
         watch = {} if self.study.threats else {"validation_data": self.test_set}
         trainer = self._fit(method, value, self.train_set, seed, False, checkpoint=self.folder / f"{name}.pt", **watch)
@@ -110,23 +113,27 @@ class Run:
         trial = wrap(networks.small_net(channels=x.shape[1], side=x.shape[2]), x, device="cpu")
         return x, class_indices(check_labels(trial, raw.y, len(x), "The label array"))
 
-    def _fit(self, method: Method, value: Any, arrays: Arrays, seed: int, stand_in: bool, **options: Any) -> Trainer:
+    def _fit(self, method: Method, value: Any, arrays: Arrays, seed: int, shortened: bool, **options: Any) -> Trainer:
         study, schedule, (x, y) = self.study, self.schedule, arrays
         keywords = ({method.tuned: value} if method.grid else {}) | (
             {"probes": schedule.probes} if method.uses_probes else {}
         )
-        factory: Any = networks.small_net if stand_in else study.network
+        small = self.options.schedule == "small"
+        factory: Any = study.small_network if small or shortened else study.network
         extra = {"pretrained": self.options.pretrained} if factory is networks.densenet121 else {}
-        epochs = min(_TUNING_EPOCHS, schedule.epochs) if stand_in else schedule.epochs
+        epochs = min(_TUNING_EPOCHS, schedule.epochs) if shortened else schedule.epochs
+        # So few epochs need standardized inputs and a one-cycle rate to get anywhere.
+        rate = _SMALL_SCHEDULES_RATE if small else study.learning_rate
+        mean, std = self._statistics if small else (0.0, 1.0)
         with seeded(seed):
             model = factory(channels=x.shape[1], side=x.shape[2], **extra)
-            classifier = wrap(model, x, learning_rate=study.learning_rate, device=self.options.device)
-            if study.one_cycle:
+            classifier = wrap(model, x, learning_rate=rate, mean=mean, std=std, device=self.options.device)
+            if study.one_cycle or small:
                 steps = epochs * -(-len(x) // schedule.batch_size)
-                cycle = torch.optim.lr_scheduler.OneCycleLR(classifier.optimizer, study.learning_rate, steps + 1)
+                cycle = torch.optim.lr_scheduler.OneCycleLR(classifier.optimizer, rate, steps + 1)
                 options |= {"scheduler": cycle, "scheduler_interval": "batch"}
             options |= {"nb_epochs": epochs, "verbose": self.options.verbose}
-            options["mixed_precision"] = self.options.mixed_precision and not stand_in
+            options["mixed_precision"] = self.options.mixed_precision
             trainer = method.trainer(classifier, **keywords)
             if study.augment:
                 trainer.fit_generator(_augmented(x, y, schedule.batch_size), **options)
@@ -134,24 +141,25 @@ class Run:
                 trainer.fit(x, y, batch_size=schedule.batch_size, **options)
         return trainer
 
-    def _tune(self, method: Method) -> dict[str, Any]:
-        """The candidate with the best sum of clean and robust accuracies."""
-        scores = [self._score(method, value) for value in method.grid]
-        best = int(np.argmax(np.sum(scores, axis=1)))
-        return {"chosen": method.grid[best], "grid": method.grid, "scores": scores}
+    @cached_property
+    def _statistics(self) -> tuple[float, float]:
+        return float(self.train_set[0].mean()), float(self.train_set[0].std())
 
     def _score(self, method: Method, value: Any) -> list[float]:
         """Clean and robust accuracy on a validation split of the training set."""
-        (x, y), reduced = self.train_set, self.options.schedule == "reduced"
+        (x, y), shortened = self.train_set, self.options.schedule != "full"
         order = np.random.default_rng(0).permutation(len(x))
         held, kept = np.split(order, [min(_VALIDATION_POINTS, len(x) // 5)])
-        kept = kept[:_TUNING_POINTS] if reduced else kept
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", TrainingWarning)  # a bad candidate simply loses
-            resumable = (
-                {} if reduced else {"checkpoint": self.folder / f"tuning-{digest([method.title, value])[:8]}.pt"}
-            )
-            classifier = self._fit(method, value, (x[kept], y[kept]), 0, reduced, **resumable).classifier
+        kept = kept[:_TUNING_POINTS] if shortened else kept
+        checkpoint = None if shortened else self.folder / f"tuning-{digest([method.title, value])[:8]}.pt"
+        try:  # a bad candidate simply loses
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", TrainingWarning)
+                classifier = self._fit(
+                    method, value, (x[kept], y[kept]), 0, shortened, checkpoint=checkpoint
+                ).classifier
+        except FloatingPointError:
+            return [0.0] * (1 + len(self.study.threats))
         with opened(classifier, x) as network:
             model = network.for_search(Workload(per_pass=len(held), total=len(x)))
             threats = [None, *(threat_model(network, x.shape, *threat) for threat in self.study.threats)]

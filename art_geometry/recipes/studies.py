@@ -21,7 +21,10 @@ from art_geometry.trainers.regularizers import FisherInformationTrainer, Jacobia
 
 
 class Method(NamedTuple):
-    """A row of a table. `tuned` names the one keyword of `trainer` that is chosen from the three values of `grid`."""
+    """A row of a table. `tuned` names the one keyword of `trainer` that is chosen, starting from the values of `grid`.
+
+    An `extra` row is neither a paper's nor a default of ours, and runs only when it is asked for.
+    """
 
     title: str
     trainer: Callable[..., Trainer]
@@ -29,6 +32,7 @@ class Method(NamedTuple):
     grid: tuple[float, ...] = ()
     paper: tuple[float, ...] = ()
     uses_probes: bool = False
+    extra: bool = False
 
 
 class Schedule(NamedTuple):
@@ -41,14 +45,20 @@ class Schedule(NamedTuple):
 
 @dataclass(frozen=True)
 class Study:
-    """One set of trained models. `threats` are the (norm, eps) pairs that tuning scores; with none it scores error."""
+    """One set of trained models. `threats` are the (norm, eps) pairs that tuning scores; with none it scores error.
+
+    `small_network` has the same kind of normalization as the paper's `network`. The small schedule trains it, and the
+    reduced one tunes on it.
+    """
 
     name: str
     data: str
     network: Callable[..., nn.Module]
+    small_network: Callable[..., nn.Module]
     methods: dict[str, Method]
     full: Schedule
     reduced: Schedule
+    small: Schedule
     threats: tuple[tuple[float, float], ...] = ()
     learning_rate: float = 1e-3
     one_cycle: bool = False
@@ -83,7 +93,7 @@ def _isometry_methods(
 
 
 _ISO_DEFAULTS = Method("ISO, our defaults", PartialIsometryTrainer)
-_PGD = partial(ATRMTrainer, eps=0.2, max_iter=10, metric="euclidean")
+_PGD = partial(ATRMTrainer, eps=0.2, max_iter=10, metric="euclidean", ramp=0)
 
 # The paper's Table 1 swaps its two radii. The figures here are clean, L2 1.5 and L-infinity 0.15.
 _TABLE_1 = {
@@ -97,9 +107,10 @@ ISO_MNIST = Study(
     "iso-mnist",
     "mnist",
     networks.lenet,
+    networks.small_net,
     _isometry_methods(5.6, (50, 100, 200), _TABLE_1)
     | {
-        "at": Method("AT", partial(_PGD, ramp=0), "eps_step", (0.025, 0.05, 0.1), (98.98, 73.34, 95.43)),
+        "at": Method("AT", _PGD, "eps_step", (0.025, 0.05, 0.1), (98.98, 73.34, 95.43)),
         "bound": Method(
             "ISO, bound",
             partial(PartialIsometryTrainer, radius=5.6, condition="printed-bound"),
@@ -107,12 +118,13 @@ ISO_MNIST = Study(
             (50, 100, 200),
             uses_probes=True,
         ),
-        "iso-at": Method("ISO + AT", _isometry_with_pgd, "weight", (3, 10, 30), uses_probes=True),
+        "iso-at": Method("ISO + AT", _isometry_with_pgd, "weight", (3, 10, 30), uses_probes=True, extra=True),
         "iso-defaults": _ISO_DEFAULTS,
-        "at-defaults": Method("AT, our defaults", _PGD),
+        "atrm-auto": Method("ATRM, our defaults", partial(ATRMTrainer, eps=0.2)),
     },
     full=Schedule(epochs=30, batch_size=64),
     reduced=Schedule(epochs=5, batch_size=64, probes=1, test_points=1000),
+    small=Schedule(epochs=3, batch_size=100, probes=1, test_points=1000),
     threats=((2, 1.5), (np.inf, 0.15)),
 )
 
@@ -129,14 +141,16 @@ ISO_CIFAR10 = Study(
     "iso-cifar10",
     "cifar10",
     networks.densenet121,
+    networks.batchnorm_net,
     _isometry_methods(10.5, (20, 60, 200), _TABLE_2)
     | {
         "at": Method("AT", _FGSM, "eps", (2 / 255, 4 / 255, 8 / 255), (80.78, 68.82, 66.61)),
         "iso-defaults": _ISO_DEFAULTS,
-        "at-defaults": Method("AT, our defaults", partial(ATRMTrainer, eps=8 / 255, metric="euclidean")),
+        "atrm-auto": Method("ATRM, our defaults", partial(ATRMTrainer, eps=8 / 255)),
     },
     full=Schedule(epochs=30, batch_size=64),
     reduced=Schedule(epochs=2, batch_size=64, probes=1, train_points=5000, test_points=200),
+    small=Schedule(epochs=4, batch_size=100, probes=1, test_points=500),
     threats=((np.inf, 4 / 255), (np.inf, 8 / 255)),
 )
 
@@ -144,6 +158,7 @@ ISO_CIFAR10 = Study(
 def _atrm_methods(radii: tuple[float, ...], steps: tuple[float, ...], errors: tuple[float, ...]) -> dict[str, Method]:
     """`errors` are the paper's for its baseline, L-infinity, L2 and ATRM rows, then VAT and RPT if it has them."""
     paper = [(error,) for error in errors] + [()] * 2
+    one_step = partial(ATRMTrainer, norm=2, max_iter=1)
     return {
         "base": Method("Baseline", Trainer, paper=paper[0]),
         "linf": Method("L-infinity adversarial training", _FGSM, "eps", steps, paper[1]),
@@ -151,18 +166,26 @@ def _atrm_methods(radii: tuple[float, ...], steps: tuple[float, ...], errors: tu
         "atrm": Method("ATRM", partial(ATRMTrainer, norm=2, **_AS_PRINTED), "eps", radii, paper[3]),
         "vat": Method("VAT", VATTrainer, "eps", radii, paper[4]),
         "rpt": Method("RPT", partial(VATTrainer, power_steps=0), "eps", radii, paper[5]),
-        "atrm-defaults": Method("ATRM, ramp and noisy start", partial(ATRMTrainer, norm=2, max_iter=1), "eps", radii),
+        "atrm-defaults": Method("ATRM, ramp and noisy start", one_step, "eps", radii, extra=True),
+        "atrm-auto": Method("ATRM, our defaults", partial(ATRMTrainer, norm=2), "eps", radii),
     }
 
 
 # ATRM names no optimizer, and a schedule only for MNIST. Its radii for colour images, 1 to 10, are taken to be in
 # standardized units; those here are for pixels in [0, 1].
-_atrm_study = partial(Study, full=Schedule(epochs=500, batch_size=32), learning_rate=3e-3, one_cycle=True)
+_atrm_study = partial(
+    Study,
+    full=Schedule(epochs=500, batch_size=32),
+    small=Schedule(epochs=5, batch_size=100),
+    learning_rate=3e-3,
+    one_cycle=True,
+)
 _COLOUR = (0.25, 0.5, 1.25), (1 / 255, 2 / 255, 4 / 255)
 ATRM_MNIST = _atrm_study(
     "atrm-mnist",
     "mnist",
     networks.conv_small,
+    partial(networks.small_net, batchnorm=True),
     _atrm_methods((0.5, 1, 2), (0.025, 0.05, 0.1), (0.32, 0.30, 0.26, 0.22, 0.72, 0.82)),
     reduced=Schedule(epochs=10, batch_size=64),
 )
@@ -170,6 +193,7 @@ ATRM_CIFAR10 = _atrm_study(
     "atrm-cifar10",
     "cifar10",
     networks.conv_large,
+    networks.batchnorm_net,
     _atrm_methods(*_COLOUR, (6.76, 6.35, 5.82, 5.35, 5.81, 6.25)),
     reduced=Schedule(epochs=2, batch_size=64, train_points=5000, test_points=2000),
     augment=True,
@@ -178,6 +202,7 @@ ATRM_SVHN = _atrm_study(
     "atrm-svhn",
     "svhn",
     networks.conv_large,
+    networks.batchnorm_net,
     _atrm_methods(*_COLOUR, (2.09, 1.95, 1.82, 1.56)),
     reduced=Schedule(epochs=2, batch_size=64, train_points=5000, test_points=2000),
 )
