@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import safetensors.torch
 import torch
@@ -176,8 +177,21 @@ def test_train_then_evaluate(run, method):
 
 
 def test_demo(run):
-    code, out, _ = run("demo --epochs 3 --points 2")
-    assert code == 0 and out.count("standard AutoAttack") == 3 and "Partial isometry" in out
+    code, out, _ = run("demo --epochs 3 --points 2 --html demo.html")
+    assert code == 0 and out.count("standard AutoAttack") == 3 and Path("demo.html").resolve().as_uri() in out
+    assert "Partial isometry" in Path("demo.html").read_text()
+    assert run("demo --html demo.html")[0] == 2
+
+
+@pytest.mark.parametrize("weights", ["trained.pt", "trained.safetensors"])
+def test_trained_weights_know_the_order_of_their_columns(run, weights):
+    table = pd.DataFrame(PIXELS.reshape(-1, 64) / 255).add_prefix("pixel ").assign(digit=Y)
+    table.to_csv("table.csv", index=False)
+    table.iloc[:, ::-1].to_csv("reversed.csv", index=False)
+    assert run(f"train net.py:build --data table.csv --labels digit --method plain --lr 0.03 --out {weights}")[0] == 0
+    line = f"evaluate net.py:build --weights {weights} --labels digit --eps 0 --json --data"
+    accuracies = [json.loads(run(f"{line} {file}")[1])["clean_accuracy"] for file in ("table.csv", "reversed.csv")]
+    assert accuracies[0] == accuracies[1] > 0.6
 
 
 def test_help_loads_no_heavy_library():

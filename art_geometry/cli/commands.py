@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import json
 import sys
+import tempfile
 import warnings
 from argparse import Namespace
 from contextlib import redirect_stdout
 from dataclasses import fields
+from functools import partial
+from pathlib import Path
 
 import art_geometry
 from art_geometry.cli import certify, evaluate, train
+from art_geometry.cli.inputs import check_writable
 from art_geometry.cli.result import Result, summary
 from art_geometry.reporting.tables import printable
 from art_geometry.runtime import ranks
@@ -42,8 +46,12 @@ def run(args: Namespace) -> int:
 def _demo(args: Namespace) -> Result:
     from art_geometry.recipes.demo import demo
 
+    page = Path(args.html or Path(tempfile.mkdtemp(prefix="art-geometry-"), "demo.html")).resolve()
+    check_writable(page, replace=args.force)
     reports = demo(seed=args.seed, device=args.device, epochs=args.epochs, points=args.points, verbose=not args.quiet)
-    return Result(str(art_geometry.compare(reports)), [summary(report) for report in reports])
+    text = f"{art_geometry.compare(reports)}\n\nOpen the last model's report in a browser: {page.as_uri()}"
+    save = partial(reports[-1].save_html, page, overwrite=args.force)
+    return Result(text, [summary(report) for report in reports], save=save)
 
 
 def _reproduce(args: Namespace) -> Result:

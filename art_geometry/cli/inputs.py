@@ -20,7 +20,7 @@ from art_geometry.loading import data, hubs, models, photos, pixels
 from art_geometry.loading.classes import Classes, in_model_classes
 from art_geometry.loading.settings import read_json
 from art_geometry.loading.split import Split
-from art_geometry.loading.weights import load_weights
+from art_geometry.loading.weights import load_weights, saved_columns
 from art_geometry.runtime import ranks
 
 _INPUT_FILES = ("data", "weights", "labels", "class_map", "threat", "baseline")
@@ -56,6 +56,8 @@ def load_lazily(args: Namespace, split: str, learning_rate: float | None = None,
             raise ValueError(f"--{name.replace('_', '-')} needs LOW under HIGH.")
     class_map = read_json(args.class_map) if args.class_map else None
     file = data.FileOptions(**given(args, *data.FileOptions._fields))
+    if args.weights and not file.columns and data.is_table(args.data):
+        file = file._replace(columns=saved_columns(args.weights))
     raw = data.find(args.data, split, root=args.data_root, points=args.points, seed=args.seed, file=file)
 
     with ranks.first_goes_first():
@@ -125,7 +127,11 @@ def check_outputs(args: Namespace, *outputs: str | None) -> None:
     if len(set(written) - read) < len(written):
         raise ValueError("Each output needs a file of its own, apart from the files that are read and the checkpoint.")
     for path in paths:
-        if path.is_dir() or (path.exists() and not args.force):
-            raise FileExistsError(f"{path} exists. Choose another name, or pass --force to replace a file.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
+        check_writable(path, replace=args.force)
+
+
+def check_writable(path: Path, *, replace: bool) -> None:
+    if path.is_dir() or (path.exists() and not replace):
+        raise FileExistsError(f"{path} exists. Choose another name, or pass --force to replace a file.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=path.parent).close()

@@ -38,8 +38,9 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Result:
+    from art_geometry.adapter.schema import Schema
     from art_geometry.cli.inputs import check_outputs, given, load
-    from art_geometry.loading import models
+    from art_geometry.loading.weights import save_weights
     from art_geometry.reporting.tables import Table
     from art_geometry.runtime.randomness import seeded
 
@@ -53,7 +54,7 @@ def run(args: Namespace) -> Result:
     keys = ("epoch", "loss", "penalty", "accuracy", "clean_accuracy", "robust_accuracy", "seconds")
     rows = [[f"{record[key]:.4g}" if key in record else "" for key in keys] for record in trainer.history]
     table = Table([key.replace("_", " ").capitalize() for key in keys], rows)
-    save = partial(models.save_weights, model, args.out, overwrite=args.force)
+    save = partial(save_weights, model, args.out, columns=Schema.of(split.x).names, overwrite=args.force)
     note = (
         "Clean and robust accuracy are from a short search on a few training points; use evaluate to judge the model."
     )

@@ -57,12 +57,16 @@ def find(source: str, split: str, *, root: str, points: int | None, seed: int, f
     return whole.sample(points, seed)
 
 
+def is_table(source: str | Path) -> bool:
+    return Path(source).suffix.lower() in _TABLES
+
+
 def decoded(split: Split) -> Split:
     return split._replace(x=photos.same_sized(split.x)) if photos.are_files(split.x) else split
 
 
 def _file(path: Path, split: str, options: FileOptions) -> Split:
-    if path.suffix.lower() in _TABLES:
+    if is_table(path):
         whole = read_csv(path, labels=options.labels, ids=options.ids, columns=options.columns, decimal=options.decimal)
     else:
         x, y = _arrays(path, split, options)

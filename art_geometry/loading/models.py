@@ -10,15 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
 from art.estimators.classification import PyTorchClassifier
 from torch import nn
 
 from art_geometry.adapter.modules import as_classifier
-from art_geometry.loading.weights import is_safetensors
 from art_geometry.runtime import ranks
-from art_geometry.runtime.files import atomic_writer, save_tensors
 
 
 def build(spec: str) -> nn.Module:
@@ -48,16 +45,6 @@ def _import(where: str) -> Any:
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
-
-
-def save_weights(model: nn.Module, path: str, *, overwrite: bool) -> None:
-    state = {name: value.detach().cpu().contiguous().clone() for name, value in model.state_dict().items()}
-    if ranks.is_first():
-        with atomic_writer(path, overwrite=overwrite) as file:
-            if is_safetensors(path):
-                file.write(safetensors.torch.save(state))
-            else:
-                save_tensors(state, file)
 
 
 def wrap(

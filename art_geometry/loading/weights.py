@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import json
 import pickle
+from collections import OrderedDict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +15,13 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from art_geometry.runtime import ranks
+from art_geometry.runtime.files import atomic_writer, save_tensors
+
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "net")
 _COMPILED = "_orig_mod."
+_COLUMNS = "art_geometry.columns.v1"
+_REMEDY = "Save with torch.save(model.state_dict(), path), or as safetensors; a pickled model is never loaded."
 
 
 def is_safetensors(path: str | Path) -> bool:
@@ -30,9 +38,30 @@ def read_tensors(path: str | Path, remedy: str) -> Any:
         raise ValueError(f"{path} is damaged, or holds more than tensors. {remedy}") from None
 
 
+def save_weights(model: nn.Module, path: str, *, columns: Sequence[str] | None, overwrite: bool) -> None:
+    """A table's `columns` go where each format keeps its metadata, so that any loader still reads the file."""
+    state: Any = OrderedDict((k, value.detach().cpu().contiguous().clone()) for k, value in model.state_dict().items())
+    metadata = {} if columns is None else {_COLUMNS: json.dumps(list(columns))}
+    if ranks.is_first():
+        with atomic_writer(path, overwrite=overwrite) as file:
+            if is_safetensors(path):
+                file.write(safetensors.torch.save(state, metadata or None))
+            else:
+                state._metadata = metadata
+                save_tensors(state, file)
+
+
+def saved_columns(path: str) -> list[str] | None:
+    """The columns of the table that these weights were trained on, if `save_weights` noted them."""
+    metadata = getattr(read_tensors(path, _REMEDY), "_metadata", None)
+    if is_safetensors(path):
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata()
+    return json.loads((metadata or {}).get(_COLUMNS, "null"))
+
+
 def load_weights(model: nn.Module, path: str) -> None:
-    remedy = "Save with torch.save(model.state_dict(), path), or as safetensors; a pickled model is never loaded."
-    state = read_tensors(path, remedy)
+    state = read_tensors(path, _REMEDY)
     if not hasattr(state, "get"):
         raise ValueError(f"{path} holds a {type(state).__name__}, not a state dict.")
     for key in _WRAPPERS:
