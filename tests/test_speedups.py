@@ -207,6 +207,20 @@ def test_bfloat16_gives_way_when_it_loses_the_signal(wanted, used):
     assert "bfloat16" not in report.settings["speedups"] and Speedup.BFLOAT16 not in used
 
 
+def test_only_strided_depthwise_layers_and_the_ends_stay_out_of_bfloat16():
+    depthwise = [nn.Conv2d(8, 8, 3, groups=8), nn.Conv2d(8, 8, 2, stride=2, groups=8)]
+    model, types = (
+        nn.Sequential(nn.Conv2d(1, 8, 3), *depthwise, nn.Conv2d(8, 8, 2, 2), nn.Flatten(), nn.Linear(8, 3)),
+        [],
+    )
+    x = torch.rand(3, 1, 8, 8)
+    quick = QuickForward(Trial(model, x), [Speedup.BFLOAT16])
+    for layer in model[:4]:
+        layer.register_forward_hook(lambda _, __, output: types.append(output.dtype))
+    assert_close(quick.forced(x), model(x), atol=0.02, rtol=0)
+    assert types[:4] == [torch.float32, torch.bfloat16, torch.float32, torch.bfloat16]
+
+
 def test_atrm_finishes_in_full_precision_near_the_boundary(used):
     halved, (x, y) = [], digits()[2:]
 

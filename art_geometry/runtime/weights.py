@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -46,7 +47,8 @@ class WeightForms:
     def __init__(self, trial: Trial, *, constant: bool, fold: bool, channels_last: bool, bfloat16: bool) -> None:
         self._channels_last, self._bfloat16 = channels_last, bfloat16
         # The first layer would round small perturbations away, and the last one small margins.
-        self._full_precision_shapes = {_weight(call).shape for call in trial.layers[:1] + trial.layers[-1:]}
+        precise = [*trial.layers[:1], *trial.layers[-1:], *filter(_is_slow_in_bfloat16, trial.layers)]
+        self._full_precision_shapes = {_weight(call).shape for call in precise}
         self._prepared: dict[Tensor, _Prepared] = {}
         self._awaited: tuple[_Folded, Tensor] | None = None  # a folded layer's output, and its BatchNorm's mean
         with torch.no_grad():
@@ -126,6 +128,12 @@ def _folded(convolution: Call, batchnorm: Call) -> _Prepared:
     bias = convolution.argument(2, "bias")
     weight, bias = fuse_conv_bn_weights(_weight(convolution), bias, mean, variance, eps, scale, shift)
     return _Prepared(weight.detach(), bias.detach(), mean)
+
+
+def _is_slow_in_bfloat16(layer: Call) -> bool:
+    """oneDNN has no quick bfloat16 kernel for a strided depthwise convolution's gradient, as in MobileNets."""
+    weight, stride, groups = _weight(layer), layer.argument(3, "stride"), layer.argument(6, "groups")
+    return weight.is_cpu and (groups or 1) > 1 and weight.shape[1] == 1 and np.max(stride or 1) > 1
 
 
 def _weight(layer: Call) -> Tensor:
