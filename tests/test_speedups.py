@@ -209,11 +209,8 @@ def test_bfloat16_gives_way_when_it_loses_the_signal(wanted, used):
 
 def test_only_strided_depthwise_layers_and_the_ends_stay_out_of_bfloat16():
     depthwise = [nn.Conv2d(8, 8, 3, groups=8), nn.Conv2d(8, 8, 2, stride=2, groups=8)]
-    model, types = (
-        nn.Sequential(nn.Conv2d(1, 8, 3), *depthwise, nn.Conv2d(8, 8, 2, 2), nn.Flatten(), nn.Linear(8, 3)),
-        [],
-    )
-    x = torch.rand(3, 1, 8, 8)
+    model = nn.Sequential(nn.Conv2d(2, 8, 3), *depthwise, nn.Conv2d(8, 8, 2, 2), nn.Flatten(), nn.Linear(8, 3))
+    x, types = torch.rand(3, 2, 8, 8), []
     quick = QuickForward(Trial(model, x), [Speedup.BFLOAT16])
     for layer in model[:4]:
         layer.register_forward_hook(lambda _, __, output: types.append(output.dtype))
