@@ -60,8 +60,9 @@ def isometry_loss(
         probes: 0 takes one pull-back, towards the runner-up class. More are power steps, and None is exact.
         mask: Zero on the features that an attacker cannot change. They get neither noise nor penalty.
 
-    >>> model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.ReLU(), torch.nn.Linear(16, 3))
-    >>> isometry_loss(model, torch.rand(4, 8), torch.tensor([0, 2, 1, 0]), radius=1.0).mean().backward()
+    Examples:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.ReLU(), torch.nn.Linear(16, 3))
+        >>> isometry_loss(model, torch.rand(4, 8), torch.tensor([0, 2, 1, 0]), radius=1.0).mean().backward()
     """
     penalty, features = IsometryPenalty(probes, "bound"), x.shape[1:].numel()
     for name, value in (("weight", weight), ("noise", noise)):

@@ -132,9 +132,10 @@ def jacobian(f: Model, x: Tensor, *, create_graph: bool = False) -> Tensor:
     Rows never mix, even under train-mode BatchNorm. `create_graph` makes the result differentiable in the weights.
     A result larger than a quarter of the free memory raises `MemoryError` at once.
 
-    >>> layer = torch.nn.Linear(3, 2)
-    >>> torch.allclose(jacobian(layer, torch.randn(5, 3))[0], layer.weight)
-    True
+    Examples:
+        >>> layer = torch.nn.Linear(3, 2)
+        >>> torch.allclose(jacobian(layer, torch.randn(5, 3))[0], layer.weight)
+        True
     """
 
     def pull_classes(at: Linearization, _: slice) -> Tensor:

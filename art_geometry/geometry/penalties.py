@@ -38,9 +38,10 @@ def isometry_penalty(
         matrix_norm: "fro" or "spectral".
         mask: Zero on the features that an attacker cannot change.
 
-    >>> model = torch.nn.Linear(8, 3)
-    >>> isometry_penalty(model, torch.randn(4, 8), radius=2.0).shape
-    torch.Size([4])
+    Examples:
+        >>> model = torch.nn.Linear(8, 3)
+        >>> isometry_penalty(model, torch.randn(4, 8), radius=2.0).shape
+        torch.Size([4])
     """
     penalty = IsometryPenalty(probes, condition, matrix_norm)
     radii, movable = semi_axes(radius, x), movable_features(mask, x)

@@ -47,10 +47,11 @@ def atrm_examples(
         metric: As in `ATRMAttack`.
         mask: Zero on the features that an attacker cannot change.
 
-    >>> x, labels = torch.rand(4, 8), torch.tensor([0, 2, 1, 0])
-    >>> x_adv = atrm_examples(torch.nn.Linear(8, 3), x, labels, 0.1, clip_values=(0, 1))
-    >>> bool((x_adv - x).abs().max() < 0.1001)
-    True
+    Examples:
+        >>> x, labels = torch.rand(4, 8), torch.tensor([0, 2, 1, 0])
+        >>> x_adv = atrm_examples(torch.nn.Linear(8, 3), x, labels, 0.1, clip_values=(0, 1))
+        >>> bool((x_adv - x).abs().max() < 0.1001)
+        True
     """
     if not norm >= 1:
         raise ValueError(f"norm must be at least 1, got {norm!r}.")
