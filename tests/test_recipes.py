@@ -81,7 +81,10 @@ def test_every_row_is_tuned_with_the_same_effort_and_trains(name, options, monke
 @pytest.mark.parametrize("name", ["ISO_MNIST", "ISO_CIFAR10", "ATRM_MNIST", "ATRM_CIFAR10", "ATRM_SVHN"])
 def test_the_small_network_is_normalized_like_the_papers(name):
     study = getattr(studies, name)
-    kinds = [{type(layer) for layer in factory().modules()} for factory in (study.network, study.small_network)]
+    kinds = [
+        {type(layer) for layer in factory(channels=3, side=32).modules()}
+        for factory in (study.network, study.small_network)
+    ]
     assert (torch.nn.BatchNorm2d in kinds[0]) == (torch.nn.BatchNorm2d in kinds[1])
 
 

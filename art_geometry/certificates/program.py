@@ -95,7 +95,9 @@ class _Program:
     """Variables go by their indices. A matrix has a column for each variable that there was when it was made."""
 
     def __init__(self) -> None:
-        self.low, self.high, self.whole = np.empty(0), np.empty(0), np.empty(0, bool)
+        self.low: np.ndarray = np.empty(0)
+        self.high: np.ndarray = np.empty(0)
+        self.whole: np.ndarray = np.empty(0, bool)
         self._rows: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
 
     def variables(self, low: np.ndarray, high: np.ndarray, whole: np.ndarray | bool = False) -> np.ndarray:

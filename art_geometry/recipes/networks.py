@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from torch import nn
 
 
@@ -16,14 +14,6 @@ def small_net(nb_classes: int = 10, *, channels: int = 1, side: int = 28, batchn
     return nn.Sequential(
         *layers, nn.Flatten(), nn.Linear(32 * (side // 4) ** 2, 100), nn.ReLU(), nn.Linear(100, nb_classes)
     )
-
-
-def batchnorm_net(nb_classes: int = 10, *, channels: int = 3, side: int = 32) -> nn.Sequential:
-    """Three strided convolutions with BatchNorm, which pass 70% on CIFAR-10 within a CPU minute."""
-    layers: list[nn.Module] = []
-    for inputs, outputs in ((channels, 32), (32, 64), (64, 128)):
-        layers += [nn.Conv2d(inputs, outputs, 3, stride=2, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(128 * math.ceil(side / 8) ** 2, nb_classes))
 
 
 def lenet(nb_classes: int = 10, *, channels: int = 1, side: int = 28) -> nn.Sequential:

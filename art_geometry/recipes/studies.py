@@ -65,6 +65,7 @@ class Study:
     augment: bool = False
 
 
+_SMALL_WITH_BATCHNORM = partial(networks.small_net, batchnorm=True)
 _AS_PRINTED: dict[str, Any] = {"max_iter": 1, "ramp": 0, "noisy_start": False}
 
 
@@ -141,7 +142,7 @@ ISO_CIFAR10 = Study(
     "iso-cifar10",
     "cifar10",
     networks.densenet121,
-    networks.batchnorm_net,
+    _SMALL_WITH_BATCHNORM,
     _isometry_methods(10.5, (20, 60, 200), _TABLE_2)
     | {
         "at": Method("AT", _FGSM, "eps", (2 / 255, 4 / 255, 8 / 255), (80.78, 68.82, 66.61)),
@@ -185,7 +186,7 @@ ATRM_MNIST = _atrm_study(
     "atrm-mnist",
     "mnist",
     networks.conv_small,
-    partial(networks.small_net, batchnorm=True),
+    _SMALL_WITH_BATCHNORM,
     _atrm_methods((0.5, 1, 2), (0.025, 0.05, 0.1), (0.32, 0.30, 0.26, 0.22, 0.72, 0.82)),
     reduced=Schedule(epochs=10, batch_size=64),
 )
@@ -193,7 +194,7 @@ ATRM_CIFAR10 = _atrm_study(
     "atrm-cifar10",
     "cifar10",
     networks.conv_large,
-    networks.batchnorm_net,
+    _SMALL_WITH_BATCHNORM,
     _atrm_methods(*_COLOUR, (6.76, 6.35, 5.82, 5.35, 5.81, 6.25)),
     reduced=Schedule(epochs=2, batch_size=64, train_points=5000, test_points=2000),
     augment=True,
@@ -202,7 +203,7 @@ ATRM_SVHN = _atrm_study(
     "atrm-svhn",
     "svhn",
     networks.conv_large,
-    networks.batchnorm_net,
+    _SMALL_WITH_BATCHNORM,
     _atrm_methods(*_COLOUR, (2.09, 1.95, 1.82, 1.56)),
     reduced=Schedule(epochs=2, batch_size=64, train_points=5000, test_points=2000),
 )
