@@ -97,6 +97,15 @@ def test_the_grid_grows_until_its_edge_loses(peak, chosen, tried):
     assert tuning.tune((1, 2, 4), lambda value: [0.5])["chosen"] == 2
 
 
+@pytest.mark.filterwarnings("ignore::art_geometry.TrainingWarning")
+@pytest.mark.parametrize(
+    ("schedule", "shortened", "ramp"), [("small", False, 1), ("reduced", True, 1), ("reduced", False, 0)]
+)
+def test_pgd_has_a_ramp_only_on_the_small_network(schedule, shortened, ramp, options):
+    run = Run(studies.ISO_MNIST, dataclasses.replace(options, train_points=20, schedule=schedule))
+    assert run._fit(run.study.methods["at"], 0.05, run.train_set, 0, shortened).ramp == ramp
+
+
 def test_a_candidate_that_diverges_loses(options, monkeypatch):
     def diverge(*_, **__):
         raise FloatingPointError

@@ -120,6 +120,8 @@ class Run:
         )
         small = self.options.schedule == "small"
         factory: Any = study.small_network if small or shortened else study.network
+        if method.ramp_if_small and (small or shortened):
+            keywords["ramp"] = 1
         extra = {"pretrained": self.options.pretrained} if factory is networks.densenet121 else {}
         epochs = min(_TUNING_EPOCHS, schedule.epochs) if shortened else schedule.epochs
         # So few epochs need standardized inputs and a one-cycle rate to get anywhere.

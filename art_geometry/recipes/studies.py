@@ -23,7 +23,8 @@ from art_geometry.trainers.regularizers import FisherInformationTrainer, Jacobia
 class Method(NamedTuple):
     """A row of a table. `tuned` names the one keyword of `trainer` that is chosen, starting from the values of `grid`.
 
-    An `extra` row is neither a paper's nor a default of ours, and runs only when it is asked for.
+    An `extra` row is neither a paper's nor a default of ours, and runs only when it is asked for. `ramp_if_small`
+    gives the method a ramp on the small network, which PGD at its full radius would collapse.
     """
 
     title: str
@@ -33,6 +34,7 @@ class Method(NamedTuple):
     paper: tuple[float, ...] = ()
     uses_probes: bool = False
     extra: bool = False
+    ramp_if_small: bool = False
 
 
 class Schedule(NamedTuple):
@@ -111,7 +113,7 @@ ISO_MNIST = Study(
     networks.small_net,
     _isometry_methods(5.6, (50, 100, 200), _TABLE_1)
     | {
-        "at": Method("AT", _PGD, "eps_step", (0.025, 0.05, 0.1), (98.98, 73.34, 95.43)),
+        "at": Method("AT", _PGD, "eps_step", (0.025, 0.05, 0.1), (98.98, 73.34, 95.43), ramp_if_small=True),
         "bound": Method(
             "ISO, bound",
             partial(PartialIsometryTrainer, radius=5.6, condition="printed-bound"),
