@@ -27,7 +27,6 @@ TRAINERS = {
     "Noise of 0.5 alone": {"noise": SIGMA, "weight": 0},
     "Isometry, noise of 0.5": {"noise": SIGMA},
     "Isometry, defaults": {},
-    "Default noise alone": {"weight": 0},
 }
 
 

@@ -4,11 +4,15 @@ import contextlib
 import functools
 import json
 import os
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import torch
 from art.estimators.classification import PyTorchClassifier
+
+import art_geometry
+from art_geometry.runtime.files import atomic_writer
 
 DEVICE = os.environ.get("ART_GEOMETRY_DEVICE", "cpu")
 DATA = Path(os.environ.get("ART_GEOMETRY_DATA", "data"))
@@ -56,13 +60,28 @@ def seed_all(seed):
     torch.manual_seed(seed)
 
 
-def stored(name):
+def with_commits(name):
     path = RESULTS / f"{name}.json"
     return json.loads(path.read_text()) if path.exists() else {}
 
 
+def stored(name):
+    return {key: {k: v for k, v in row.items() if k != "commit"} for key, row in with_commits(name).items()}
+
+
+@functools.cache
+def library_commit():
+    """The last commit that changed the library, with a plus if it has been edited since."""
+
+    def git(*words):
+        return subprocess.check_output(["git", *words, "."], cwd=art_geometry.__path__[0], text=True).strip()
+
+    return git("log", "-1", "--format=%h") + "+" * bool(git("status", "--porcelain"))
+
+
 def store(name, key, value):
-    RESULTS.mkdir(exist_ok=True)
-    rows = ",\n".join(f" {json.dumps(k)}: {json.dumps(v)}" for k, v in (stored(name) | {key: value}).items())
-    (RESULTS / f"{name}.json").write_text("{\n" + rows + "\n}\n")
+    rows = {key: value | {"commit": library_commit()}}
+    lines = ",\n".join(f" {json.dumps(k)}: {json.dumps(v)}" for k, v in (with_commits(name) | rows).items())
+    with atomic_writer(RESULTS / f"{name}.json") as file:
+        file.write(f"{{\n{lines}\n}}\n".encode())
     print(key, value, flush=True)

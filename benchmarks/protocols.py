@@ -1,7 +1,6 @@
 """The protocols beside pyautoattack's standard version, on one thread, in CPU seconds and in passes.
 
-python -m benchmarks.protocols [fast | thorough | standard | curve] [name prefix ...]
-python -m benchmarks.protocols published
+python -m benchmarks.protocols [compare [name prefix ...] | published | curves]
 """
 
 import sys
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 
 from art_geometry import evaluate, robustness_curve
-from benchmarks.common import images, store
+from benchmarks.common import images, store, stored
 from benchmarks.published import HARD, PUBLISHED
 from benchmarks.zoo import CASES, load, reference
 
@@ -33,20 +32,30 @@ def passes(report):
     return sum(tally["forward_passes"] + tally["gradient_passes"] for tally in report.attacks.values())
 
 
-def against_reference(case, protocol):
-    robust, reference_seconds, reference_passes = reference(case)
-    report, seconds = on_case(evaluate, case, eps=case.eps, protocol=protocol)
-    return {
+def compared(case):
+    """One after the other, so that the machine's speed is the same for all three."""
+    robust, seconds, count = reference(case)
+    row = {
         "points": case.points,
-        "reference": int(robust.sum()),
-        "ours": int(report.robust.sum()),
-        "only_reference_broke": int((report.robust & ~robust).sum()),
-        "reference_seconds": round(reference_seconds, 1),
-        "seconds": seconds,
-        "reference_passes": reference_passes,
-        "passes": passes(report),
-        "warnings": [warning.kind.value for warning in report.warnings],
+        "standard": {"left": int(robust.sum()), "seconds": round(seconds, 1), "passes": count},
     }
+    for protocol in ("fast", "thorough"):
+        report, seconds = on_case(evaluate, case, eps=case.eps, protocol=protocol)
+        row[protocol] = {"left": int(report.robust.sum()), "seconds": seconds, "passes": passes(report)}
+        row[protocol]["only_standard_broke"] = int((report.robust & ~robust).sum())
+    return row
+
+
+def compare(*prefixes):
+    for case in CASES:
+        if case.name.startswith(prefixes or "") and case.name not in stored("protocols"):
+            store("protocols", case.name, compared(case))
+
+
+def curves():
+    for case in CASES:
+        if case.name in ("undefended-Linf-0.08", "fashion-pgd-L2-1", "cifar_cnn_a_adv-Linf-0.00784"):
+            store("curves", case.name, curve_cost(case))
 
 
 def curve_cost(case):
@@ -80,12 +89,6 @@ def published():
 if __name__ == "__main__":
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    task, *prefixes = sys.argv[1:] or ["fast"]
-    if task == "published":
-        published()
-    for case in CASES if task != "published" else ():
-        if case.name.startswith(tuple(prefixes) or ""):
-            if task == "curve":
-                store("curves", case.name, curve_cost(case))
-            else:
-                store(f"protocol-{task}", case.name, against_reference(case, task))
+    tasks = {task.__name__: task for task in (compare, published, curves)}
+    for name in sys.argv[1:2] or tasks:
+        tasks[name](*sys.argv[2:])

@@ -1,8 +1,8 @@
 """Each public call beside its peers, interleaved in one run. Use an otherwise idle machine.
 
-python -m benchmarks.speed [generate | fit | profile | fast | standard | ablation | cli ...] [model or speed-up ...]
+python -m benchmarks.speed [generate | fit | profile | standard | cli | ablation ...] [model or speed-up ...]
 
-The fast protocol is compared with that of the checkout which ART_GEOMETRY_RELEASE names, if it is set.
+With no task named, all but the ablation run. That one times each speed-up alone, and only prints.
 """
 
 import os
@@ -14,14 +14,13 @@ from functools import partial
 from unittest import mock
 
 import numpy as np
-import torch
 
 import art_geometry as ag
 from art_geometry.runtime.switch import SWITCH, Speedup
 from benchmarks import peers
 from benchmarks.common import CACHE, DEVICE, store
 from benchmarks.speed_models import MODELS, load
-from benchmarks.timing import OwnClock, race
+from benchmarks.timing import OwnClock, race, ratio
 
 PAPERS_PENALTY = partial(ag.PartialIsometryTrainer, condition="isometry")
 # For each speed-up, the model and the call on which it should matter.
@@ -105,34 +104,9 @@ def profile(name):
     }
 
 
-_FAST_SCRIPT = """
-import sys, time, torch, art_geometry
-from art.estimators.classification import PyTorchClassifier
-model, x, y, classes, eps = torch.load(sys.argv[1], weights_only=False)
-classifier = PyTorchClassifier(model, torch.nn.CrossEntropyLoss(), x.shape[1:], classes, clip_values=(0, 1))
-start = time.perf_counter()
-report = art_geometry.evaluate(classifier, x, y, eps=eps, protocol="fast", verbose=False)
-print(time.perf_counter() - start, report.robust.sum())
-"""
-
-
-def fast(name, points, eps):
-    """One run each, in a process of its own, with the imports off the clock."""
-    (classifier, x, y), spec, results = load(name), MODELS[name], {}
-    checkouts = {"ours": os.getcwd(), "release": os.environ.get("ART_GEOMETRY_RELEASE")}
-    with tempfile.NamedTemporaryFile() as job:
-        torch.save((classifier.model, x[:points], y[:points], spec.classes, eps), job.name)
-        for key, folder in checkouts.items():
-            if folder:
-                command = [sys.executable, "-c", _FAST_SCRIPT, job.name]
-                seconds, survivors = subprocess.check_output(command, cwd=folder, text=True).split()
-                results[key] = {"ms": [round(1e3 * float(seconds))], "achieved": int(survivors)}
-    return results
-
-
 def standard(name):
     classifier, x, y = load(name)
-    points, eps = MODELS[name].evaluated[0]
+    points, eps = MODELS[name].evaluated, MODELS[name].eps
     x, y = x[:points], y[:points]
     return {
         "ours": lambda _: int(ag.evaluate(classifier, x, y, eps=eps, protocol="standard", verbose=False).robust.sum()),
@@ -169,11 +143,11 @@ def cli(folder):
     return {key: lambda _, words=words: run([sys.executable, *words]).returncode for key, words in commands.items()}
 
 
-TASKS = ("generate", "fit", "profile", "fast", "standard", "ablation", "cli")
+TASKS = ("generate", "fit", "profile", "standard", "cli", "ablation")
 
 
 def main(words):
-    tasks, record = [task for task in TASKS if task in words] or TASKS, partial(store, f"speed-{DEVICE}")
+    tasks, record = [task for task in TASKS if task in words] or TASKS[:-1], partial(store, f"speed-{DEVICE}")
     for name in [name for name in MODELS if name in words] or MODELS:
         spec = MODELS[name]
         if "generate" in tasks:
@@ -182,13 +156,11 @@ def main(words):
         for task in (fit, profile):
             if task.__name__ in tasks and spec.training_batch:
                 record(f"{task.__name__} {name}", race(task(name), spec.rounds))
-        for points, eps in spec.evaluated if "fast" in tasks else ():
-            record(f"fast {name}, {points} points", fast(name, points, eps))
-        if "standard" in tasks and name in ("lenet", "small"):
+        if "standard" in tasks and spec.evaluated:
             record(f"standard {name}", race(standard(name), rounds=1))
     ablated = [speedup for speedup in ABLATIONS if speedup.value in words] or list(ABLATIONS)
     for speedup in ablated if "ablation" in tasks else ():
-        record(f"ablation {speedup.value}", race(ablation(speedup), rounds=3))
+        print(speedup.value, ratio(race(ablation(speedup), rounds=3), "with", "without"))
     if "cli" in tasks:
         with tempfile.TemporaryDirectory() as folder:
             record("cli small", race(cli(folder), rounds=1))

@@ -12,40 +12,31 @@ from benchmarks.common import wrap
 
 
 class Model(NamedTuple):
-    """`source` is a name in the zoo, or timm's. `evaluated` holds pairs of a number of points and an eps."""
+    """`source` is a name in the zoo, or timm's. `evaluated` is the number of points for the standard protocol."""
 
     source: str
     eps: float
     points: int
     classes: int = 10
     rounds: int = 2
-    evaluated: tuple = ()
+    evaluated: int = 0
     training_batch: int = 0
     training_steps: int = 0
-    held_out: bool = False
 
 
-def imagenet(source, eps, points=16, **options):
-    return Model(source, eps, points, classes=1000, **options)
+def imagenet(source, eps, points=16):
+    return Model(source, eps, points, classes=1000)
 
 
 MODELS = {
-    "small": Model(
-        "undefended", 0.08, 1024, rounds=3, evaluated=((100, 0.08), (1000, 0.08)), training_batch=128, training_steps=12
-    ),
-    "lenet": Model(
-        "lenet-isometry", 0.15, 512, rounds=3, evaluated=((24, 0.15),), training_batch=64, training_steps=16
-    ),
-    "resnet18-32": Model(
-        "resnet18", 1 / 255, 64, evaluated=((24, 1 / 255), (64, 0.25 / 255)), training_batch=16, training_steps=3
-    ),
+    "small": Model("undefended", 0.08, 1024, rounds=3, evaluated=100, training_batch=128, training_steps=12),
+    "lenet": Model("lenet-isometry", 0.15, 512, rounds=3, evaluated=24, training_batch=64, training_steps=16),
+    "resnet18-32": Model("resnet18", 1 / 255, 64, training_batch=16, training_steps=3),
     "resnet18-224": imagenet("resnet18.a1_in1k", 0.06 / 255, points=32),
     "resnet50": imagenet("resnet50.a1_in1k", 0.06 / 255, points=8),
-    "vit-tiny": imagenet(
-        "vit_tiny_patch16_224.augreg_in21k_ft_in1k", 0.1 / 255, evaluated=((8, 0.1 / 255), (16, 0.04 / 255))
-    ),
-    "efficientnet-b0": imagenet("efficientnet_b0.ra_in1k", 0.06 / 255, held_out=True),
-    "convnext-atto": imagenet("convnext_atto.d2_in1k", 0.1 / 255, held_out=True),
+    "vit-tiny": imagenet("vit_tiny_patch16_224.augreg_in21k_ft_in1k", 0.1 / 255),
+    "efficientnet-b0": imagenet("efficientnet_b0.ra_in1k", 0.06 / 255),
+    "convnext-atto": imagenet("convnext_atto.d2_in1k", 0.1 / 255),
 }
 
 

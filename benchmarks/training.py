@@ -1,6 +1,6 @@
 """What the trainers achieve at their defaults. Weights and finished rows are kept, so it can be stopped and run again.
 
-python -m benchmarks.training [--protocol fast] [regular expression for the rows' names ...]
+python -m benchmarks.training [--protocol fast] [--points N] [regular expression for the rows' names ...]
 """
 
 import argparse
@@ -18,8 +18,6 @@ import art_geometry as ag
 from benchmarks import training_tasks as tasks
 from benchmarks.common import CACHE, seed_all, store, stored
 
-BFLOAT16 = {"mixed_precision": True}  # for the two large networks
-
 
 class Row(NamedTuple):
     task: tasks.Task
@@ -33,11 +31,11 @@ def rows():
     for seed in range(3):
         yield f"MNIST: isometry, seed {seed}", Row(tasks.MNIST, ag.PartialIsometryTrainer, seed)
     yield "MNIST: plain", Row(tasks.MNIST, ag.Trainer)
-    yield "MNIST, LeNet: isometry", Row(tasks.LENET, ag.PartialIsometryTrainer, fit_options=BFLOAT16)
+    yield "MNIST, LeNet: isometry", Row(tasks.LENET, ag.PartialIsometryTrainer)
 
     for name, task, eps, noises, weights in (
-        ("Fashion-MNIST", tasks.FASHION, 1.0, (0.2, 0.4, 0.6), (0.01, 0.03, 0.1)),
-        ("CIFAR-10, BatchNorm", tasks.CIFAR_BATCHNORM, 0.5, (0.15, 0.3, 0.45), (0.01, 0.03, 0.1)),
+        ("Fashion-MNIST", tasks.FASHION, 1.0, (0.2, 0.4, 0.6), (0.03, 0.1, 0.3, 1.0)),
+        ("CIFAR-10, BatchNorm", tasks.CIFAR_BATCHNORM, 0.5, (0.08, 0.15, 0.3), (0.003, 0.01, 0.03, 0.1, 0.3)),
     ):
         yield f"{name}: isometry", Row(task, partial(ag.PartialIsometryTrainer, eps=eps))
         yield f"{name}: PGD-10", Row(task, partial(pgd, eps=eps, norm=2))
@@ -49,7 +47,7 @@ def rows():
     yield "ResNet-18: as given", Row(tasks.resnet(steps=0), None)
     for optimizer in tasks.FINE_TUNERS:
         for steps in (12, 200):
-            row = Row(tasks.resnet(steps, optimizer), ag.PartialIsometryTrainer, fit_options=BFLOAT16)
+            row = Row(tasks.resnet(steps, optimizer), ag.PartialIsometryTrainer, fit_options={"mixed_precision": True})
             yield f"ResNet-18: isometry, {steps} steps of {optimizer}", row
 
     for name, task in tasks.SMALL.items():
@@ -61,6 +59,8 @@ def rows():
         yield f"MNIST at 0.3: ATRM, seed {seed}", Row(tasks.MNIST_WIDE, atrm, seed)
     yield "MNIST at 0.3: ATRM, Euclidean metric", Row(tasks.MNIST_WIDE, partial(atrm, metric="euclidean"))
     yield "MNIST at 0.3: PGD-10", Row(tasks.MNIST_WIDE, partial(pgd, eps=0.3))
+    recipe = partial(ag.ATRMTrainer, eps=0.32, metric="euclidean")
+    yield "MNIST at 0.3, recipe", Row(tasks.RECIPE, recipe, fit_options={"augment": tasks.shift_by_a_pixel})
     yield "MNIST at 0.3, constant rate: ATRM", Row(tasks.MNIST_LONG, atrm)
     for steps in (8, 16):
         yield f"CIFAR-10 at {steps}/255: ATRM", Row(tasks.cifar_long(steps / 255), partial(atrm, eps=steps / 255))
@@ -112,9 +112,11 @@ def percent(row, runs, correct, state=-1):
     return round(100 * float(np.concatenate(verdicts).mean()), 2)
 
 
-def measure(name, row, protocol):
-    result = stored("training").get(name)
-    if result is not None and protocol in result["robust"]:
+def measure(name, row, protocol, points=None):
+    """A figure goes under its protocol's name, and that of its `points` if they are not the task's usual ones."""
+    result, key = stored("training").get(name), protocol if points is None else f"{protocol} on {points}"
+    points = points or row.task.points
+    if result is not None and key in result["robust"]:
         return
     runs = trained(name, row)
     result = result or {
@@ -126,10 +128,9 @@ def measure(name, row, protocol):
     }
 
     def robust(threat, classifier, x, y):
-        points = slice(row.task.points)
-        return ag.evaluate(classifier, x[points], y[points], protocol=protocol, verbose=False, **threat).robust
+        return ag.evaluate(classifier, x[:points], y[:points], protocol=protocol, verbose=False, **threat).robust
 
-    result["robust"][protocol] = [
+    result["robust"][key] = [
         percent(row, runs, partial(robust, threat), state)
         for threat in row.task.threats()
         for state in range(len(runs[0]["states"]))
@@ -140,10 +141,11 @@ def measure(name, row, protocol):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--protocol", default="fast")
+    parser.add_argument("--points", type=int)
     parser.add_argument("patterns", nargs="*", default=[""])
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     for pattern in arguments.patterns:
         for name, row in rows():
             if re.search(pattern, name):
-                measure(name, row, arguments.protocol)
+                measure(name, row, arguments.protocol, arguments.points)

@@ -9,6 +9,7 @@ import torch
 from sklearn import datasets
 from sklearn.model_selection import StratifiedKFold
 from torch import nn
+from torchvision.transforms import Normalize
 
 from art_geometry.recipes.networks import lenet, small_net
 from benchmarks import zoo
@@ -59,6 +60,19 @@ def batchnorm_net():
     for inputs, outputs in ((3, 32), (32, 64), (64, 128)):
         layers += [nn.Conv2d(inputs, outputs, 3, stride=2, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(128 * 4 * 4, 10))
+
+
+def recipe_net():
+    """A first layer of stride 1 can learn to threshold each pixel, which is most of MNIST's robustness."""
+    layers = [Normalize([0.13], [0.31]), nn.Conv2d(1, 16, 3, padding=1), nn.ReLU()]
+    for inputs, outputs in ((16, 32), (32, 64)):
+        layers += [nn.Conv2d(inputs, outputs, 4, stride=2, padding=1), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 7 * 7, 256), nn.ReLU(), nn.Linear(256, 10))
+
+
+def shift_by_a_pixel(x):
+    top, left = torch.randint(3, (2,)).tolist()
+    return nn.functional.pad(x, (1, 1, 1, 1))[..., top : top + 28, left : left + 28]
 
 
 def mlp(inputs, classes):
@@ -125,6 +139,7 @@ LENET = replace(MNIST, network=lenet, epochs=5, rate=3e-3)
 FASHION = Task(pictures("fashion"), small_net, 3, l2(1.0))
 CIFAR_BATCHNORM = Task(pictures("cifar10"), batchnorm_net, 4, l2(0.5), rate=3e-3)
 MNIST_WIDE = Task(pictures("mnist"), small_net, 6, linf(0.3))
+RECIPE = replace(MNIST_WIDE, network=recipe_net, epochs=20, rate=2e-3, points=10000)
 MNIST_LONG = replace(MNIST_WIDE, epochs=20, rate=1e-3, one_cycle=False, judge_each_epoch=True)
 SMALL = {
     "Digits in 0-1": Task(digits, partial(mlp, 64, 10), 50, l2(0.5)),

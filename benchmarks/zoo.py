@@ -1,9 +1,5 @@
-"""The models on which the protocols are compared, and pyautoattack's verdict on each. Both are cached.
+"""The models on which the protocols are compared, and pyautoattack's verdict on each. Both are cached."""
 
-python -m benchmarks.zoo [name prefix ...]
-"""
-
-import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -22,49 +18,54 @@ from benchmarks.published import PUBLISHED, load_published
 
 
 class Case(NamedTuple):
+    """`masked` models are those on which Square adds over half a point in pyautoattack.
+
+    A case has more points where few survive, since only survivors cost AutoAttack much.
+    """
+
     model: str
     norm: float
     eps: float
-    kind: str  # "robust", "undefended", or "masked" if Square adds over half a point in pyautoattack
-    held_out: bool
-    points: int = 500
+    points: int = 200
+    masked: bool = False
 
     @property
     def name(self):
         return f"{self.model}-L{self.norm:g}-{self.eps:.3g}"
 
 
-def both_norms(model, linf, l2, *rest):
-    return [Case(model, np.inf, linf, *rest), Case(model, 2, l2, *rest)]
+def both_norms(model, linf, l2, **options):
+    return [Case(model, np.inf, linf, **options), Case(model, 2, l2, **options)]
 
 
 CASES = [
-    *both_norms("undefended", 0.08, 1.0, "undefended", False),
-    Case("pgd", np.inf, 0.2, "robust", False),
-    Case("pgd", 2, 1.5, "masked", False),
-    *both_norms("pgd", 0.25, 2.5, "masked", False),
-    *both_norms("isometry", 0.15, 1.5, "robust", False),
-    *both_norms("rounding", 0.08, 1.0, "masked", False),
-    *both_norms("hidden", 0.08, 1.0, "masked", False),
-    *both_norms("atrm", 0.15, 1.5, "robust", False),
-    Case("fast-adversarial", np.inf, 0.2, "robust", True),
-    Case("fast-adversarial", 2, 1.5, "masked", True),
-    *both_norms("fashion-atrm", 0.05, 1.0, "robust", True),
-    *both_norms("scaled", 0.08, 1.0, "undefended", True),
-    Case("fashion-pgd", np.inf, 0.1, "robust", False),
-    Case("fashion-pgd", 2, 1.0, "masked", False),
-    *both_norms("fashion-pgd", 0.15, 2.0, "masked", False),
-    *both_norms("lenet-isometry", 0.15, 1.5, "robust", True, 200),
-    *both_norms("resnet18", 1 / 255, 0.15, "undefended", True, 30),
-    *(
-        Case(name, np.inf, known.eps, "robust", False, 1000 if "mlp" in name else 200)
-        for name, known in PUBLISHED.items()
-    ),
-    Case("mnist_cnn_a_adv", 1, 10.0, "robust", False, 100),
-    Case("cifar_cnn_a_adv", 1, 4.0, "robust", False, 100),
-    Case("blind-trades", np.inf, 0.1, "robust", True, 300),
-    Case("blind-noise", 2, 1.5, "robust", True, 300),
-    Case("blind-mixup", np.inf, 2 / 255, "robust", True, 200),
+    Case("undefended", np.inf, 0.08, points=500),
+    Case("undefended", 2, 1.0),
+    Case("pgd", np.inf, 0.2),
+    Case("pgd", 2, 1.5, masked=True),
+    *both_norms("pgd", 0.25, 2.5, points=500, masked=True),
+    Case("isometry", np.inf, 0.15, points=500),
+    Case("isometry", 2, 1.5),
+    *both_norms("rounding", 0.08, 1.0, masked=True),
+    *both_norms("hidden", 0.08, 1.0, masked=True),
+    *both_norms("atrm", 0.15, 1.5),
+    Case("fast-adversarial", np.inf, 0.2),
+    Case("fast-adversarial", 2, 1.5, masked=True),
+    *both_norms("scaled", 0.08, 1.0),
+    *both_norms("fashion-atrm", 0.05, 1.0),
+    Case("fashion-pgd", np.inf, 0.1),
+    Case("fashion-pgd", 2, 1.0, masked=True),
+    Case("fashion-pgd", np.inf, 0.15, masked=True),
+    Case("fashion-pgd", 2, 2.0, points=500, masked=True),
+    Case("lenet-isometry", np.inf, 0.15, points=100),
+    Case("lenet-isometry", 2, 1.5),
+    *both_norms("resnet18", 1 / 255, 0.15, points=30),
+    *(Case(name, np.inf, known.eps, points=500 if "mlp" in name else 200) for name, known in PUBLISHED.items()),
+    Case("mnist_cnn_a_adv", 1, 10.0, points=100),
+    Case("cifar_cnn_a_adv", 1, 4.0, points=100),
+    Case("blind-trades", np.inf, 0.1),
+    Case("blind-noise", 2, 1.5, points=300),
+    Case("blind-mixup", np.inf, 2 / 255),
 ]
 
 
@@ -139,7 +140,7 @@ def load(name):
 def reference(case):
     """Which points survive pyautoattack's standard version on one thread, with the CPU seconds and passes it took."""
     # pyautoattack sees the same values and the same zero gradients in both.
-    path = CACHE / f"{case.name.replace('hidden', 'rounding')}-{DEVICE}.npz"
+    path = CACHE / f"{case.name.replace('hidden', 'rounding')}-{case.points}-{DEVICE}.npz"
     if not path.exists():
         classifier, x, y = load(case.model)
         x, y = torch.tensor(x[: case.points]), torch.tensor(y[: case.points])
@@ -151,11 +152,3 @@ def reference(case):
         np.savez(path, robust=(predicted == y).numpy(), seconds=time.process_time() - start, passes=passes[0])
     with np.load(path) as file:
         return file["robust"], float(file["seconds"]), int(file["passes"])
-
-
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    for case in CASES:
-        if case.name.startswith(tuple(sys.argv[1:]) or ""):
-            robust, seconds, _ = reference(case)
-            print(case.name, robust.sum(), f"{seconds:.1f} s", flush=True)
