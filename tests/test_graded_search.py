@@ -152,6 +152,12 @@ def test_the_cost_per_point_does_not_grow_with_the_points():
     assert many <= 1.2 * few
 
 
+def test_along_a_curve_a_method_is_tried_on_as_many_points_as_at_one_radius():
+    curve = ag.robustness_curve(digits_classifier(), *digits()[2:], eps=[0.08, EPS], protocol="fast", verbose=False)
+    smaller = curve.reports[0]
+    assert smaller.attacks["black box"]["attacked"] >= 0.04 * smaller.robust.sum() > 5
+
+
 def test_a_budget_is_spent_and_not_passed_and_the_report_shows_the_fall():
     reports = [evaluate(digits_classifier(), budget=budget) for budget in (40, 400)]
     for report, budget in zip(reports, (40, 400), strict=True):

@@ -30,7 +30,7 @@ class Effort(NamedTuple):
     """The settings of the rule.
 
     Attributes:
-        scouts: The share of the open points on which a method is first tried.
+        scouts: The share of the survivors on which a method is first tried.
         slack: A method's reach over its largest gain.
         worth: The passes that one more broken point is worth. Rarer gains are left out, which keeps the cost flat.
         near: The least reach of a gradient method, whether or not it gains, in the first `patience` rounds.
@@ -93,7 +93,8 @@ class Grading:
         standings = self.standings
         rows, rivals = self._nearest_pairs(method)
         margins, waiting, seen = standings.margins[rows, rivals], np.ones(len(rows), bool), np.empty(0, np.float32)
-        size = max(2, math.ceil(effort.scouts * len(standings.open_rows())))
+        # Settled points count too. Along a curve few are open, and the very nearest have too little margin to give.
+        size = max(2, math.ceil(effort.scouts * standings.standing.sum()))
         while True:
             scouted, reach = method.name in self.gains, max(least_reach, self._reach(method, effort))
             waiting &= standings.standing[rows]
