@@ -6,6 +6,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import art_geometry as ag
+from art_geometry.evaluation.effort import Effort
 from tests.support import DEVICE, Apply, digits, digits_classifier, weights, wrap
 
 X, Y = (part[:200] for part in digits()[:2])
@@ -132,6 +133,18 @@ def test_an_interrupted_evaluation_resumes(tmp_path):
     for resumed, expected in zip(run(remainder, tmp_path / "run.pt").reports, whole.reports, strict=True):
         assert (resumed.x_adv == expected.x_adv).all() and (resumed.broken_by == expected.broken_by).all()
     assert remainder.used < 0.5 * counter.used
+
+
+def test_stages_that_another_rule_chose_are_not_replayed_and_their_examples_are_kept(tmp_path, monkeypatch):
+    options = {"eps": [0.05, 0.1], "protocol": "fast", "checkpoint": tmp_path / "run.pt", "verbose": False}
+    with monkeypatch.context() as earlier:
+        earlier.setattr("art_geometry.evaluation.resuming._RULE", 1)
+        earlier.setattr("art_geometry.evaluation.protocols._FAST", Effort(scouts=0.5, near=0.5))
+        before = ag.robustness_curve(digits_classifier(), X, Y, **options)
+    after = ag.robustness_curve(digits_classifier(), X, Y, **options)
+    for resumed, expected in zip(after.reports, before.reports, strict=True):
+        assert (resumed.robust == expected.robust).all()
+    assert after.reports[1].attacks["earlier run"]["broken"] == (before.reports[1].outcome == "broken").sum() > 0
 
 
 def test_an_evaluation_refuses_another_model_data_set_or_threat(tmp_path):

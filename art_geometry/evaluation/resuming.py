@@ -18,6 +18,8 @@ from art_geometry.runtime.checkpoints import Checkpoint, architecture
 from art_geometry.runtime.randomness import seeded
 
 _UNCHANGED = ("standard", "transfer")  # since format version 1
+# A file replays only under the rule that chose its stages. Raise this whenever the graded search would choose others.
+_RULE = 2
 
 
 def model_identity(network: Network) -> list[Any]:
@@ -63,22 +65,29 @@ def saved_batches(
     # A random model's logits say nothing about whether it is the same one.
     behaviour = None if decisions.random_model else decisions.sample_logits
     checkpoint = Checkpoint(options.checkpoint, identity, in_version_1)
-    state = checkpoint.load()
+    state, same_stages = checkpoint.load(), options.protocol in _UNCHANGED
     if state is not None and "predicted" not in state:
-        state = _from_version_1(state, same_stages=options.protocol in _UNCHANGED and not decisions.random_model)
-    return SavedBatches(checkpoint, state, behaviour)
+        state = _from_version_1(state) if same_stages and not decisions.random_model else _examples_only(state)
+    elif state is not None and state.get("rule") != _RULE and not same_stages:
+        state = _examples_only(state)
+    return SavedBatches(checkpoint, (state or {"entries": {}}) | {"rule": _RULE}, behaviour)
 
 
-def _from_version_1(state: dict[str, Any], *, same_stages: bool) -> dict[str, Any]:
-    """Its finished batches stand if the protocol still has the same stages. Otherwise its examples do."""
-    entries = [entry for of_stage in state["entries"].values() for entry in of_stage]
-    if same_stages:
-        for entry in entries:
-            entry["pair_margins"] = torch.empty(len(entry["points"]), 0)
-        return state
+def _entries(state: dict[str, Any]) -> list[dict[str, Any]]:
+    return [entry for of_stage in state["entries"].values() for entry in of_stage]
+
+
+def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
+    for entry in _entries(state):
+        entry["pair_margins"] = torch.empty(len(entry["points"]), 0)
+    return state
+
+
+def _examples_only(state: dict[str, Any]) -> dict[str, Any]:
+    """What still stands of a file whose stages are not today's."""
     # Radii ran from the largest down, so a point's last example holds at the most radii.
-    inherited: dict[int, torch.Tensor] = {}
-    for entry in entries:
+    inherited: dict[int, torch.Tensor] = state.get("inherited", {})
+    for entry in _entries(state):
         broken = entry["broken"][entry["kept"]]
         inherited |= dict(zip(entry["points"][entry["broken"]].tolist(), entry["examples"][broken], strict=True))
-    return {"entries": {}, "inherited": inherited}
+    return state | {"entries": {}, "inherited": inherited}
