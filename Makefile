@@ -2,10 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint notebooks docs
+.PHONY: demo test lint notebooks docs site
 
 demo: $(VENV)/.package
-	$(BIN)/art-geometry demo
+	$(BIN)/art-geometry demo --html build/demo.html --force
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2
@@ -20,7 +20,11 @@ notebooks: $(VENV)/.dev
 	$(BIN)/jupyter execute $(NOTEBOOK_FLAGS) notebooks/*.ipynb
 
 docs: $(VENV)/.dev
-	$(BIN)/python -m docs.build
+	$(BIN)/python -m docs.result_tables
+	$(BIN)/python -m docs.draw
+
+site: $(VENV)/.dev
+	$(BIN)/mkdocs build
 
 $(VENV)/.package: setup.cfg pyproject.toml
 	$(PYTHON) -m venv $(VENV)

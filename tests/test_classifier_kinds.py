@@ -1,4 +1,4 @@
-"""Every kind of classifier through every public class. docs/classifiers.md shows the same table."""
+"""Every kind of classifier through every public class. docs/classifiers.md lists the exceptions."""
 
 import copy
 import functools
@@ -149,8 +149,8 @@ def test_trainer(name, trainer):
     assert (scores(classifier, x).argmax(1) == y).mean() > 0.8
 
 
-def test_the_manual_shows_this_table():
+def test_the_manual_lists_exactly_the_exceptions():
     page = (Path(__file__).parents[1] / "docs" / "classifiers.md").read_text()
     for name, kind in KINDS.items():
-        cells = ["refused" if refuses(kind, column) else "yes" for column in (CURVATURE[0], PENALTIES[0], "the rest")]
-        assert f"| {name} | {' | '.join(cells)} |" in page
+        refused = "ATRM's curvature" + ", and the isometry, Jacobian and VAT trainers" * refuses(kind, PENALTIES[0])
+        assert (f"| {name} | {refused} |" in page) == refuses(kind, CURVATURE[0])

@@ -1,5 +1,6 @@
 import re
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -7,11 +8,13 @@ from art.attacks import evasion
 from art.defences import trainer
 
 import art_geometry as ag
-from docs import build
+from art_geometry.evaluation.protocols import PROTOCOLS
+from docs import result_tables
 from tests.support import Apply, accuracy, digits, digits_classifier, mlp, wrap
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README, FIRST_PAGE = ROOT / "README.md", ROOT / "docs" / "index.md"
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 X, Y, X_TEST, Y_TEST = digits()
 
 
@@ -23,8 +26,9 @@ def examples(page):
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
-    for code in examples(PAGES[0]) + examples(page) * (page != PAGES[0]):
-        exec(code, names)
+    with mock.patch.dict(PROTOCOLS):  # one example adds a protocol
+        for code in examples(FIRST_PAGE)[: page not in (README, FIRST_PAGE)] + examples(page):
+            exec(code, names)
     assert accuracy(names["classifier"], names["x_test"], names["y_test"]) > 0.85
 
 
@@ -34,9 +38,21 @@ def test_links_lead_somewhere(page):
         assert (page.parent / target).exists(), target
 
 
-def test_built_pages_are_current():
-    for name, text in build.pages().items():
-        assert (ROOT / "docs" / name).read_text() == text, "run make docs"
+def test_the_results_page_shows_the_stored_results():
+    assert result_tables.PAGE.read_text() == result_tables.filled_page(), "run make docs"
+
+
+def test_the_api_page_lists_every_public_name():
+    listed = re.findall(r"^::: art_geometry\.(\S+)", (ROOT / "docs" / "api.md").read_text(), re.M)
+    assert sorted(listed) == sorted([*ag.__all__, *(f"geometry.{name}" for name in ag.geometry.__all__)])
+
+
+def test_each_headline_figure_is_on_the_results_page():
+    def numbers(text):
+        return set(re.findall(r"\d+(?:[.,]\d+)*", text))
+
+    headlines = README.read_text().split("## Headline figures")[1].split("\n## ")[0]
+    assert len(numbers(headlines)) > 5 and numbers(headlines) <= numbers(result_tables.PAGE.read_text())
 
 
 @pytest.mark.parametrize(
