@@ -119,7 +119,8 @@ def load(name):
 
         model = ResNet18()
         path = Path(pyautoattack.__file__).parent / "examples" / "model_test.pt"
-        model.load_state_dict(torch.load(path, map_location="cpu"))
+        # The file is part of a pinned dependency, and in a format that torch no longer reads as weights only.
+        model.load_state_dict(torch.load(path, map_location="cpu", weights_only=False))
         return wrap(model.eval(), (3, 32, 32)), *images("cifar10")[2:]
     x, y, x_test, y_test = images("fashion" if name.startswith("fashion") else "mnist")
     seed_all(sum(name.encode()))
