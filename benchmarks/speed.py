@@ -1,8 +1,9 @@
 """Each public call beside its peers, interleaved in one run. Use an otherwise idle machine.
 
-python -m benchmarks.speed [generate | fit | profile | standard | cli | ablation ...] [model or speed-up ...]
+python -m benchmarks.speed [generate | fit | profile | standard | graphs | cli | ablation ...] [model or speed-up ...]
 
-With no task named, all but the ablation run. That one times each speed-up alone, and only prints.
+With no task named, all but the ablation run. That one times each speed-up alone, and only prints. With
+ART_GEOMETRY_DEVICE=cuda the jobs are larger, and `graphs` times the trainers with and without `cuda_graphs`.
 """
 
 import os
@@ -90,6 +91,28 @@ def fit(name):
     return contenders
 
 
+def graphs(name):
+    """The second epoch, by which every form of step has been recorded."""
+    spec, (_, x, y) = MODELS[name], load(name)
+
+    def second_epoch(make, cuda_graphs, _):
+        trainer = make(load(name)[0])
+        trainer.classifier.optimizer.param_groups[0]["lr"] = 1e-6
+        trainer.fit(x, y, batch_size=spec.training_batch, nb_epochs=2, cuda_graphs=cuda_graphs, verbose=False)
+        return OwnClock(trainer.history[1]["seconds"])
+
+    trainers = {
+        "isometry": ag.PartialIsometryTrainer,
+        "ATRM": partial(ag.ATRMTrainer, eps=spec.eps),
+        "PGD-10": partial(ag.ATRMTrainer, eps=spec.eps, max_iter=10, metric="euclidean"),
+    }
+    return {
+        key + ", graphs" * cuda_graphs: partial(second_epoch, make, cuda_graphs)
+        for key, make in trainers.items()
+        for cuda_graphs in (False, True)
+    }
+
+
 def profile(name):
     classifier, x, _ = load(name)
 
@@ -108,8 +131,13 @@ def standard(name):
     classifier, x, y = load(name)
     points, eps = MODELS[name].evaluated, MODELS[name].eps
     x, y = x[:points], y[:points]
+
+    def survivors(protocol, _):
+        return int(ag.evaluate(classifier, x, y, eps=eps, protocol=protocol, verbose=False).robust.sum())
+
     return {
-        "ours": lambda _: int(ag.evaluate(classifier, x, y, eps=eps, protocol="standard", verbose=False).robust.sum()),
+        "ours": partial(survivors, "standard"),
+        "fast": partial(survivors, "fast"),
         "pyautoattack": lambda _: peers.autoattack_survivors(classifier.model, x, y, eps),
     }
 
@@ -143,7 +171,7 @@ def cli(folder):
     return {key: lambda _, words=words: run([sys.executable, *words]).returncode for key, words in commands.items()}
 
 
-TASKS = ("generate", "fit", "profile", "standard", "cli", "ablation")
+TASKS = ("generate", "fit", "profile", "standard", "graphs", "cli", "ablation")
 
 
 def main(words):
@@ -158,6 +186,8 @@ def main(words):
                 record(f"{task.__name__} {name}", race(task(name), spec.rounds))
         if "standard" in tasks and spec.evaluated:
             record(f"standard {name}", race(standard(name), rounds=1))
+        if "graphs" in tasks and spec.training_batch and DEVICE == "cuda":
+            record(f"graphs {name}", race(graphs(name), rounds=1))
     ablated = [speedup for speedup in ABLATIONS if speedup.value in words] or list(ABLATIONS)
     for speedup in ablated if "ablation" in tasks else ():
         print(speedup.value, ratio(race(ablation(speedup), rounds=3), "with", "without"))
