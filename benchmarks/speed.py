@@ -1,9 +1,8 @@
 """Each public call beside its peers, interleaved in one run. Use an otherwise idle machine.
 
-python -m benchmarks.speed [generate | fit | profile | standard | graphs | cli | ablation ...] [model or speed-up ...]
+python -m benchmarks.speed [generate | fit | profile | standard | cli | ablation ...] [model or speed-up ...]
 
-With no task named, all but the ablation run. That one times each speed-up alone, and only prints. With
-ART_GEOMETRY_DEVICE=cuda the jobs are larger, and `graphs` times the trainers with and without `cuda_graphs`.
+With no task named, all but the ablation run. That one times each speed-up alone, and only prints.
 """
 
 import os
@@ -91,28 +90,6 @@ def fit(name):
     return contenders
 
 
-def graphs(name):
-    """The second epoch, by which every form of step has been recorded."""
-    spec, (_, x, y) = MODELS[name], load(name)
-
-    def second_epoch(make, cuda_graphs, _):
-        trainer = make(load(name)[0])
-        trainer.classifier.optimizer.param_groups[0]["lr"] = 1e-6
-        trainer.fit(x, y, batch_size=spec.training_batch, nb_epochs=2, cuda_graphs=cuda_graphs, verbose=False)
-        return OwnClock(trainer.history[1]["seconds"])
-
-    trainers = {
-        "isometry": ag.PartialIsometryTrainer,
-        "ATRM": partial(ag.ATRMTrainer, eps=spec.eps),
-        "PGD-10": partial(ag.ATRMTrainer, eps=spec.eps, max_iter=10, metric="euclidean"),
-    }
-    return {
-        key + ", graphs" * cuda_graphs: partial(second_epoch, make, cuda_graphs)
-        for key, make in trainers.items()
-        for cuda_graphs in (False, True)
-    }
-
-
 def profile(name):
     classifier, x, _ = load(name)
 
@@ -171,7 +148,7 @@ def cli(folder):
     return {key: lambda _, words=words: run([sys.executable, *words]).returncode for key, words in commands.items()}
 
 
-TASKS = ("generate", "fit", "profile", "standard", "graphs", "cli", "ablation")
+TASKS = ("generate", "fit", "profile", "standard", "cli", "ablation")
 
 
 def main(words):
@@ -186,8 +163,6 @@ def main(words):
                 record(f"{task.__name__} {name}", race(task(name), spec.rounds))
         if "standard" in tasks and spec.evaluated:
             record(f"standard {name}", race(standard(name), rounds=1))
-        if "graphs" in tasks and spec.training_batch and DEVICE == "cuda":
-            record(f"graphs {name}", race(graphs(name), rounds=1))
     ablated = [speedup for speedup in ABLATIONS if speedup.value in words] or list(ABLATIONS)
     for speedup in ablated if "ablation" in tasks else ():
         print(speedup.value, ratio(race(ablation(speedup), rounds=3), "with", "without"))

@@ -8,7 +8,7 @@ from torch import nn
 from torchvision.transforms import Normalize
 
 from benchmarks import zoo
-from benchmarks.common import DEVICE, wrap
+from benchmarks.common import wrap
 
 
 class Model(NamedTuple):
@@ -38,18 +38,6 @@ MODELS = {
     "efficientnet-b0": imagenet("efficientnet_b0.ra_in1k", 0.06 / 255),
     "convnext-atto": imagenet("convnext_atto.d2_in1k", 0.1 / 255),
 }
-
-
-def for_a_gpu(spec):
-    """A GPU's users have more points and larger batches."""
-    spec = spec._replace(points=max(spec.points, 256), rounds=3)
-    if spec.classes > 10:
-        return spec
-    return spec._replace(points=2048, evaluated=250, training_batch=128, training_steps=20)
-
-
-if DEVICE == "cuda":
-    MODELS = {name: for_a_gpu(spec) for name, spec in MODELS.items()}
 
 
 def photo_crops(count):

@@ -45,8 +45,6 @@ def with_peak_mib(call):
 def race(contenders, rounds):
     """Each contender returns what it achieved, or a function that finds that out off the clock."""
     results = {name: {"ms": []} for name in contenders}
-    for call in contenders.values() if DEVICE == "cuda" and rounds > 1 else ():
-        call(0)  # the GPU loads each kernel at its first use
     for number in range(rounds):
         for name, call in contenders.items():
             elapsed, achieved = seconds(lambda call=call, number=number: call(number))

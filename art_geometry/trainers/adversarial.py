@@ -50,7 +50,7 @@ class ATRMExamples:
         points, options = batch.points(self.threat, self.ramp, chosen), self.options
         step = self.step if self.step is None or len(self.step) == 1 else batch.own(self.step)[chosen]
         if options.sigma is not None:
-            options = replace(options, sigma=options.sigma * float(batch.growth(self.ramp)))
+            options = replace(options, sigma=options.sigma * batch.growth(self.ramp))
         projected = self.through_gates or options.max_iter > 1 or isinstance(self.threat, ConstrainedThreat)
         if self.noisy_start and projected:
             options = replace(options, num_random_init=max(1, options.num_random_init))

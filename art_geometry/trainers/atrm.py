@@ -114,10 +114,6 @@ class _SelfChecking(_Adversarial):
         super().__init__(examples)
         self._count = StepCount()
 
-    @property
-    def form(self) -> int | None:
-        return None if self._count.check_due else self._count.value
-
     def perturb(self, batch: Batch) -> Batch:
         if not self._count.check_due:
             return self.as_deployed(batch)

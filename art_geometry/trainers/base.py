@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,6 @@ from art_geometry.runtime.checkpoints import Checkpoint
 from art_geometry.runtime.files import PathLike
 from art_geometry.runtime.modes import borrowed, frozen, kept_buffers, module_mode
 from art_geometry.runtime.randomness import seeded
-from art_geometry.runtime.replay import recordable_stream
 from art_geometry.trainers.batches import ArraySource, GeneratorSource, Source
 from art_geometry.trainers.loop import Loop
 from art_geometry.trainers.objective import Objective, Penalty
@@ -93,7 +91,6 @@ class Trainer(ARTTrainer):
         callback: Callable[[Record], Any] | None = None,
         drop_last: bool = False,
         mixed_precision: bool = False,
-        cuda_graphs: bool = False,
         verbose: bool = True,
         **unknown: Any,
     ) -> None:
@@ -125,8 +122,6 @@ class Trainer(ARTTrainer):
             callback: Called with each epoch's record. Returning True ends the training.
             drop_last: Leave out an epoch's last, smaller batch.
             mixed_precision: Run the model's passes in bfloat16. The weights stay in float32.
-            cuda_graphs: On a GPU, record a step's kernels once and replay them. The Python code of the model, the
-                loss and the penalty then no longer runs, so it must do the same on every batch.
             verbose: Show a progress bar.
         """
         refuse_unknown(unknown, self.fit, "fit")
@@ -146,7 +141,6 @@ class Trainer(ARTTrainer):
             clip_norm=clip_norm,
             callback=callback,
             mixed_precision=mixed_precision,
-            cuda_graphs=cuda_graphs,
             verbose=verbose,
         )
         self._check(options)
@@ -197,9 +191,8 @@ class Trainer(ARTTrainer):
         options.check(optimizer)
 
     def _train(self, source: Source, options: FitOptions) -> None:
-        model, device = self.classifier.model, self.classifier.device
-        options = replace(options, cuda_graphs=options.cuda_graphs and device.type == "cuda")
-        with borrowed(model), recordable_stream(device) if options.cuda_graphs else nullcontext():
+        model = self.classifier.model
+        with borrowed(model):
             checkpoint = self._checkpoint(source, options)
             saved = None if checkpoint is None else checkpoint.load()
             # Trial passes must not use up the run's random numbers, nor leave a mark on the model.

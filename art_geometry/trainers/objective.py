@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,18 +26,16 @@ Penalty = Callable[[Model, Tensor, Tensor], Tensor]
 @dataclass(frozen=True)
 class Batch:
     """`labels` are class indices or probabilities, `rows` their positions in the training arrays, and `epochs` the
-    training so far, this batch included. It is a tensor in a step that is recorded."""
+    training so far, this batch included."""
 
     x: Tensor
     labels: Tensor
     rows: Tensor | None
-    epochs: float | Tensor
+    epochs: float
 
-    def growth(self, ramp: float) -> float | Tensor:
+    def growth(self, ramp: float) -> float:
         """A factor that rises from 0 to 1 over `ramp` epochs."""
-        if not ramp:
-            return 1.0
-        return (self.epochs / ramp).clamp_max(1) if isinstance(self.epochs, Tensor) else min(1.0, self.epochs / ramp)
+        return min(1.0, self.epochs / ramp) if ramp else 1.0
 
     def with_inputs(self, chosen: Tensor | slice, x: Tensor) -> Batch:
         inputs = self.x.clone()
@@ -80,11 +78,6 @@ class Objective:
     def skews_statistics(self) -> bool:
         """Whether training leaves BatchNorm's running statistics unfit for the inputs of `as_deployed`."""
         return False
-
-    @property
-    def form(self) -> Hashable | None:
-        """Steps of one form run the same code, so a recording can stand for them. None is a step that has to run."""
-        return ()
 
     def perturb(self, batch: Batch) -> Batch:
         """Replaces inputs by adversarial ones, before any training-time augmentation."""

@@ -8,7 +8,6 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from art_geometry.runtime import ranks
 from art_geometry.runtime.arguments import require_choice, require_integer, require_number
 from art_geometry.runtime.files import PathLike
 
@@ -36,7 +35,6 @@ class FitOptions:
     scheduler_interval: str
     freeze_batchnorm: bool
     mixed_precision: bool
-    cuda_graphs: bool
     checkpoint: PathLike | None
     callback: Callable[[Record], Any] | None
     verbose: bool
@@ -60,8 +58,6 @@ class FitOptions:
             require_number("average", self.average, positive=True, at_most=1)
         if self.clip_norm is not None:
             require_number("clip_norm", self.clip_norm, positive=True)
-        if self.cuda_graphs and ranks.count() > 1:
-            raise ValueError("cuda_graphs works in a single process only.")
         if self.augment is not None and not callable(self.augment):
             raise ValueError(f"augment must be a function of a batch, got {self.augment!r}.")
         if self.callback is not None and not callable(self.callback):

@@ -10,12 +10,9 @@ from torch import Tensor
 from art_geometry.adapter.arrays import class_indices
 from art_geometry.adapter.losses import Loss
 from art_geometry.runtime import ranks
-from art_geometry.runtime.replay import Replay
 from art_geometry.runtime.trial import naming_checkpoints
 from art_geometry.trainers.augmentation import Augmentation
 from art_geometry.trainers.objective import Batch, Objective
-
-_Recorded = tuple[tuple[Tensor, Tensor], list[Tensor | None]]
 
 
 class OptimizerStep:
@@ -29,18 +26,18 @@ class OptimizerStep:
         self._weights = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
         self._buffers = list(self._network.model.buffers())
         self._saved_buffers = [buffer.clone() for buffer in self._buffers]
-        self._sums = torch.zeros(4, device=self._network.device)  # loss, penalty, correct rows, rows
-        self._replay = Replay(self._recordable) if options.cuda_graphs else None
+        self.reset()
 
     def reset(self) -> None:
-        self._sums.zero_()
+        self._sums = torch.zeros(4, device=self._network.device)  # loss, penalty, correct rows, rows
 
     def __call__(self, batch: Batch) -> None:
-        if self._augment is not None and len(batch.x):
-            batch = self._augment(batch)
+        self._optimizer.zero_grad()
         _copy(self._buffers, into=self._saved_buffers)
         try:
-            values, norm = self._measure(batch) if self._replay is None else self._replayed(self._replay, batch)
+            values = self._differentiate(batch)
+            gradients = [weight.grad for weight in self._weights if weight.grad is not None]
+            norm = torch.nn.utils.get_total_norm(gradients)
             # The one synchronization of a step: the update must wait for this verdict.
             if not (values.sum() + norm).isfinite():
                 raise FloatingPointError(
@@ -62,27 +59,10 @@ class OptimizerStep:
         loss, penalty, correct, count = self._sums.tolist()
         return {"loss": loss / count, "penalty": penalty / count, "accuracy": correct / count}
 
-    def _replayed(self, replay: Replay[_Recorded], batch: Batch) -> tuple[Tensor, Tensor]:
-        if (form := self._objective.form) is None:
-            return self._measure(batch)
-        measured, gradients = replay(form, batch.x, batch.labels, batch.rows, batch.x.new_full((), float(batch.epochs)))
-        for weight, gradient in zip(self._weights, gradients, strict=True):
-            weight.grad = gradient
-        return measured
-
-    def _recordable(self, x: Tensor, labels: Tensor, rows: Tensor | None, epochs: Tensor) -> _Recorded:
-        return self._measure(Batch(x, labels, rows, epochs)), [weight.grad for weight in self._weights]
-
-    def _measure(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The batch's loss and penalty, and the length of the gradient that it leaves on the weights."""
-        self._optimizer.zero_grad()
-        values = self._differentiate(batch)
-        return values, torch.nn.utils.get_total_norm([w.grad for w in self._weights if w.grad is not None])
-
     def _differentiate(self, batch: Batch) -> Tensor:
         """Leaves the whole batch's gradient on the weights, and returns its loss and penalty."""
         if len(batch.x):
-            batch = self._objective.perturb(batch)
+            batch = self._objective.perturb(batch if self._augment is None else self._augment(batch))
             x, labels = self._network.preprocessing.augment(batch.x, batch.labels)
             batch = replace(batch, x=x, labels=labels)
         shares, values = self._shares(batch.labels), torch.zeros(2, device=batch.x.device)
