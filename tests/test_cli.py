@@ -194,6 +194,12 @@ def test_trained_weights_know_the_order_of_their_columns(run, weights):
     assert accuracies[0] == accuracies[1] > 0.6
 
 
+def test_weights_in_the_format_before_torch_1_6_are_refused_with_the_cause(tmp_path):
+    torch.save({"weight": torch.ones(1)}, tmp_path / "old.pt", _use_new_zipfile_serialization=False)
+    with pytest.raises(ValueError, match=r"format of torch before 1\.6"):
+        load_weights(torch.nn.Identity(), str(tmp_path / "old.pt"))
+
+
 def test_help_loads_no_heavy_library():
     code = "import sys, art_geometry.cli as c; c.parser().format_help(); assert 'numpy' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -196,7 +196,16 @@ def test_what_is_not_modelled_is_refused_by_name(name):
         ag.certify(Written(REFUSED[name]), X, Y, eps=0.01, verbose=False)
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def unseen(function):
+    """Calls torch's kernels past Python's overrides, as a C++ extension does."""
+
+    def call(h):
+        with torch._C.DisableTorchFunction():
+            return function(h)
+
+    return call
+
+
 def test_what_lies_around_or_hides_the_model_is_refused():
     class Abstaining(PyTorchClassifier):
         pass
@@ -205,9 +214,9 @@ def test_what_lies_around_or_hides_the_model_is_refused():
         "SpatialSmoothing": digits_classifier(preprocessing_defences=SpatialSmoothing(channels_first=True)),
         "Rounded": digits_classifier(postprocessing_defences=Rounded()),
         "Abstaining": digits_classifier(cls=Abstaining),
-        "TorchScript": Written(torch.jit.script(rare_branch)),
-        "such as TorchScript": Written(torch.jit.script(rare_write)),
-        "see into": Written(torch.jit.script(nn.Tanh())),
+        "extension": Written(unseen(rare_branch)),
+        "such as a C": Written(unseen(rare_write)),
+        "see into": Written(unseen(torch.tanh)),
         "conv2d": nn.Sequential(nn.Conv2d(1, 1, 1), mlp(64, 10)),
         "sigmoid of several": digits_classifier(after=[torch.sigmoid]),
     }.items():

@@ -363,7 +363,6 @@ CONVERSIONS = {
         trained(), (INPUTS,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}]
     ).module(),
     "inference mode": under_inference_mode,
-    "script": lambda: torch.jit.script(trained()),
 }
 
 

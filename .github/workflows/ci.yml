@@ -17,8 +17,8 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - {python: "3.10", torch: "torch==2.11.0"}
-          - {python: "3.13", torch: "torch"}
+          - {python: "3.15", torch: "torch==2.16.0"}
+          - {python: "3.x", torch: "torch"}
     env:
       PIP_CONSTRAINT: ${{ github.workspace }}/constraints.txt
       PIP_NO_CACHE_DIR: "1"  # torch's wheels would fill the runner's disk

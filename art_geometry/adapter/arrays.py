@@ -1,7 +1,5 @@
 """Users' inputs and labels, checked and brought to one form."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

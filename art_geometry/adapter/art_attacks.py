@@ -1,7 +1,5 @@
 """Any ART attack, called on tensors."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

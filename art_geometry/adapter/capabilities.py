@@ -1,7 +1,5 @@
 """Refusals for models whose derivatives would be missing or silently wrong."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -127,8 +125,7 @@ def _culprit(network: Network, f: Model) -> str:
 
         return record
 
-    layers = network.classifier.model.named_modules()
-    hooks = [m.register_forward_hook(recorder(name)) for name, m in layers if not isinstance(m, torch.jit.ScriptModule)]
+    hooks = [layer.register_forward_hook(recorder(name)) for name, layer in network.classifier.model.named_modules()]
     try:
         Linearization(f, network.sample)
     finally:
@@ -139,6 +136,6 @@ def _culprit(network: Network, f: Model) -> str:
             try:
                 if name and _fault(lambda v, layer=module: layer(v).flatten(1), x):  # type: ignore[misc]
                     return f"Layer {name!r} ({type(module).__name__})"
-            except (AttributeError, IndexError, ValueError):
+            except AttributeError, IndexError, ValueError:
                 continue  # it does not map one batch to another, so it cannot be tried alone
     return f"The model ({type(network.classifier.model).__name__}) or its preprocessing"

@@ -1,7 +1,5 @@
 """Verdicts, always from the classifier's own `predict`."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 

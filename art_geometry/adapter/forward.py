@@ -1,7 +1,5 @@
 """The module that ART runs, made to return one tensor for any batch, with nothing changed on the user's model."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -86,7 +84,7 @@ def art_skips_forward(model: nn.Module, x: Tensor) -> bool:
     try:
         # A model with a random generator of its own differs even from itself.
         return not agree(model, partial(nn.Sequential.forward, model)) and agree(model, model)
-    except (RuntimeError, TypeError):
+    except RuntimeError, TypeError:
         return True
 
 

@@ -1,7 +1,5 @@
 """Refuses unknown keywords, with the form that those of ART take here."""
 
-from __future__ import annotations
-
 import difflib
 import inspect
 from collections.abc import Callable, Collection, Mapping

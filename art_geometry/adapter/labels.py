@@ -1,7 +1,5 @@
 """Labels that are the names of classes."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

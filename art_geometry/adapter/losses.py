@@ -1,7 +1,5 @@
 """The classifier's own loss, given what it expects: logits, log-probabilities or the model's outputs."""
 
-from __future__ import annotations
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn

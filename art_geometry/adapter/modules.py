@@ -1,7 +1,5 @@
 """A plain `nn.Module` as an ART classifier."""
 
-from __future__ import annotations
-
 from contextlib import nullcontext
 from typing import Any
 

@@ -1,7 +1,5 @@
 """An ART classifier as a differentiable function from raw inputs to logits."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property

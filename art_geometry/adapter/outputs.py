@@ -1,7 +1,5 @@
 """From whatever a model returns to logits, and back."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -106,7 +104,8 @@ class Outputs:
         """The class in each row of `classifier.predict`, or -1 where that row is not a prediction."""
         scores = predictions.astype(np.float64)
         if self.width == 1:
-            labels = scores[:, 0] > (1 / (1 + math.exp(-self.shift)) if self.kind == "sigmoids" else self.shift)
+            threshold = 1 / (1 + math.exp(-self.shift)) if self.kind == "sigmoids" else self.shift
+            labels: np.ndarray = scores[:, 0] > threshold
         elif not self.shift:
             labels = scores.argmax(1)
         elif self.kind == "sigmoids":

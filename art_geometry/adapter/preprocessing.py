@@ -3,8 +3,6 @@
 ART's own `_apply_preprocessing` drops the graph by default, and turns a whole chain to numpy for one numpy step.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -18,7 +16,7 @@ from art.preprocessing.standardisation_mean_std.pytorch import StandardisationMe
 from art.preprocessing.standardisation_mean_std.utils import broadcastable_mean_std
 from torch import Tensor
 
-Transform = Callable[[Tensor], Tensor]
+type Transform = Callable[[Tensor], Tensor]
 _STANDARDISATION = (StandardisationMeanStd, StandardisationMeanStdPyTorch)
 
 

@@ -1,7 +1,5 @@
 """A table's column names and its constraints: from names to positions."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """ART's `norm`, `eps` and `mask`, as a threat model."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Mapping
 from numbers import Real

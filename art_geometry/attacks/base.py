@@ -1,7 +1,5 @@
 """What our ART attacks share: checked parameters, and batches that cross to the device once."""
 
-from __future__ import annotations
-
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable
@@ -27,7 +25,7 @@ from art_geometry.runtime.speedups import MixedPrecision, Workload
 from art_geometry.search.model import SearchModel
 from art_geometry.search.stages import Found, Points
 
-Search = Callable[[SearchModel, Points], Found]
+type Search = Callable[[SearchModel, Points], Found]
 
 
 class Attack(EvasionAttack):

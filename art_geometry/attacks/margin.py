@@ -1,7 +1,5 @@
 """The margin search as an ART attack."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

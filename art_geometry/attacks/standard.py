@@ -1,7 +1,5 @@
 """Standard AutoAttack as an ART attack."""
 
-from __future__ import annotations
-
 import warnings
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Affine maps, each with a bound on how far floating-point arithmetic can stray from it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

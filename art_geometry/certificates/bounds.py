@@ -1,7 +1,5 @@
 """Linear bounds on each value in a ReLU network, over a region (Wong and Kolter 2018; Zhang et al. 2018)."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

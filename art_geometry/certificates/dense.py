@@ -1,7 +1,5 @@
 """A classifier's `predict` as a dense ReLU network, or a refusal that names what else it does."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import astuple, dataclass
 

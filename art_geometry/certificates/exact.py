@@ -1,7 +1,5 @@
 """Decides one point of a dense ReLU network: by linear bounds where they are enough, and otherwise by the solver."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 from typing import NamedTuple

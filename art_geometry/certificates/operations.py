@@ -3,8 +3,6 @@
 Each rule names every argument that it understands, so that a call with any other fails.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace

@@ -5,8 +5,6 @@ loosened by more than those tolerances, and only a bound that clears them counts
 the point itself, so a solver that finds it infeasible has failed, and has proved nothing.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple

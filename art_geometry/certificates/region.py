@@ -1,7 +1,5 @@
 """All inputs that a threat model in L-infinity allows around one point, in the form that a solver takes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 

@@ -9,8 +9,6 @@ W(p) is a martingale that starts at 1. By Ville's inequality, its chance of ever
 A false certificate needs p <= q < h / t, where W(p) >= W(q). So one alpha covers every look and every radius.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

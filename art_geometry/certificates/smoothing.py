@@ -1,7 +1,5 @@
 """Draws a classifier's votes under Gaussian noise, until the sequential test has decided each point."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np

@@ -1,10 +1,8 @@
 """Runs a model on a tensor that has a shape and no values, and writes down what is done to it.
 
 Rows of data would hide a branch that they do not take. With no values there is nothing to branch on, and code that the
-trace cannot see into, such as TorchScript, fails as soon as it computes with the tensor.
+trace cannot see into, such as a C++ extension, fails as soon as it computes with the tensor.
 """
-
-from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -28,7 +26,7 @@ from art_geometry.certificates.operations import (
 )
 from art_geometry.runtime.interception import tensors_in
 
-_UNSEEN = "code that it cannot see into, such as TorchScript"
+_UNSEEN = "code that it cannot see into, such as a C++ extension"
 
 
 def refusal(what: str) -> ValueError:

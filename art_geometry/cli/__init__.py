@@ -1,19 +1,16 @@
 """The `art-geometry` command. It exits with 0, with 1 when a gate fails, or with 2 on an error."""
 
-from __future__ import annotations
-
 import sys
 import traceback
 from collections.abc import Sequence
 
 from art_geometry.cli.arguments import parser
+lazy from art_geometry.cli import commands  # so that --help does not wait for torch
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parser().parse_args(argv)
     try:
-        from art_geometry.cli import commands  # only now, so that --help does not wait for torch
-
         return commands.run(args)
     except BrokenPipeError:  # the reader, such as `head`, has all it wants
         return 141

@@ -1,7 +1,5 @@
 """The command line's grammar. It imports nothing heavy."""
 
-from __future__ import annotations
-
 import argparse
 
 from art_geometry import __version__

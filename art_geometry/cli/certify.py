@@ -1,7 +1,5 @@
 """The certify command."""
 
-from __future__ import annotations
-
 from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What each command does."""
 
-from __future__ import annotations
-
 import json
 import sys
 import tempfile
@@ -18,6 +16,9 @@ from art_geometry.cli.inputs import check_writable
 from art_geometry.cli.result import Result, summary
 from art_geometry.reporting.tables import printable
 from art_geometry.runtime import ranks
+lazy from art_geometry.recipes.demo import demo
+lazy from art_geometry.recipes.reproduce import reproduce
+lazy from art_geometry.recipes.runs import Options
 
 
 def run(args: Namespace) -> int:
@@ -44,7 +45,6 @@ def run(args: Namespace) -> int:
 
 
 def _demo(args: Namespace) -> Result:
-    from art_geometry.recipes.demo import demo
 
     page = Path(args.html or Path(tempfile.mkdtemp(prefix="art-geometry-"), "demo.html")).resolve()
     check_writable(page, replace=args.force)
@@ -55,8 +55,6 @@ def _demo(args: Namespace) -> Result:
 
 
 def _reproduce(args: Namespace) -> Result:
-    from art_geometry.recipes.reproduce import reproduce
-    from art_geometry.recipes.runs import Options
 
     args.verbose = not args.quiet
     options = Options(**{field.name: getattr(args, field.name) for field in fields(Options)})

@@ -1,7 +1,5 @@
 """From the shared flags to a model, its data and checked output files."""
 
-from __future__ import annotations
-
 import tempfile
 from argparse import Namespace
 from collections.abc import Sequence

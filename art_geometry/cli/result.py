@@ -1,13 +1,10 @@
 """What a command hands back."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-if TYPE_CHECKING:
-    from art_geometry.reporting.report import Report
+lazy from art_geometry.reporting.report import Report
 
 _SUMMARY = (
     *("name", "protocol", "eps", "clean_accuracy", "clean_interval", "robust_accuracy", "robust_interval"),

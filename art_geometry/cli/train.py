@@ -1,21 +1,23 @@
-"""The train command. Whatever needs torch is imported late, so that --help does not wait for it."""
-
-from __future__ import annotations
+"""The train command. Whatever needs torch is imported lazily, so that --help does not wait for it."""
 
 import argparse
 import ast
 from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy from art.estimators.classification import PyTorchClassifier
 
 import art_geometry
 from art_geometry.cli import flags
 from art_geometry.cli.result import Result
 from art_geometry.cli.values import count, number
-
-if TYPE_CHECKING:
-    from art.estimators.classification import PyTorchClassifier
+lazy from art_geometry.adapter.schema import Schema
+lazy from art_geometry.cli.inputs import check_outputs, given, load
+lazy from art_geometry.loading.weights import save_weights
+lazy from art_geometry.reporting.tables import Table
+lazy from art_geometry.runtime.randomness import seeded
 
 METHODS = ("isometry", "atrm", "pgd", "trades", "jacobian", "fisher", "distillation", "vat", "plain")
 _ANY_NORM = ("atrm", "pgd", "trades")
@@ -38,11 +40,6 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Result:
-    from art_geometry.adapter.schema import Schema
-    from art_geometry.cli.inputs import check_outputs, given, load
-    from art_geometry.loading.weights import save_weights
-    from art_geometry.reporting.tables import Table
-    from art_geometry.runtime.randomness import seeded
 
     check_outputs(args, args.out)
     make_trainer = _trainer(args)
@@ -102,5 +99,5 @@ def _keyword(assignment: str) -> tuple[str, Any]:
         raise ValueError(f"--set takes KEY=VALUE, got {assignment!r}.")
     try:
         return key, ast.literal_eval(text.capitalize() if text in ("true", "false", "none") else text)
-    except (ValueError, SyntaxError):
+    except ValueError, SyntaxError:
         return key, text

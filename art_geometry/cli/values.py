@@ -1,7 +1,5 @@
 """The kinds of value that flags take."""
 
-from __future__ import annotations
-
 import argparse
 import re
 from fractions import Fraction
@@ -11,7 +9,7 @@ def number(text: str) -> float:
     try:
         numerator, slash, denominator = text.partition("/")
         return float(Fraction(numerator) / Fraction(denominator if slash else 1))
-    except (ValueError, ZeroDivisionError, OverflowError):
+    except ValueError, ZeroDivisionError, OverflowError:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number such as 0.03 or 8/255") from None
 
 

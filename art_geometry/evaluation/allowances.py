@@ -1,7 +1,5 @@
 """Curves over the multiples of an allowance that differs by feature."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """`evaluate` and `robustness_curve`."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -168,7 +166,7 @@ def robustness_curve(
         return RobustnessCurve(_at_radii(feed, _ascending(eps, "eps"), given, along_curve=True))
     factors = _ascending(allowances.MULTIPLES if multiples is None else multiples, "multiples")
     reports = _at_radii(feed, [allowances.times(eps, factor) for factor in factors], given, along_curve=True)
-    return RobustnessCurve(list(map(allowances.as_multiple, reports, factors)))
+    return RobustnessCurve(list(map(allowances.as_multiple, reports, factors, strict=True)))
 
 
 def split_keywords(given: dict[str, Any]) -> tuple[DataOptions, Options]:

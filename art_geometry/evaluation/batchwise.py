@@ -1,7 +1,5 @@
 """Work on points that is shared among the ranks, shown as progress, and saved batch by batch."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

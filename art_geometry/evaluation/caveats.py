@@ -1,7 +1,5 @@
 """Reasons to doubt a figure, each with the next step."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 

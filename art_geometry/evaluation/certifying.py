@@ -1,7 +1,5 @@
 """`certify`."""
 
-from __future__ import annotations
-
 import time
 from contextlib import ExitStack
 from dataclasses import astuple

@@ -1,7 +1,5 @@
 """Each point's smallest change: the nearest-example search, checked by a protocol at radii that span its results."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

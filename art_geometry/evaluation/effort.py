@@ -5,8 +5,6 @@ its largest gain. It works outwards, nearest first, through the pairs whose marg
 its gains as it goes. Rounds repeat until no method has a pair within reach.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field

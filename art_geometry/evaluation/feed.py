@@ -1,7 +1,5 @@
 """From the model and the data that a user has, to a classifier and labelled parts."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -1,12 +1,10 @@
 """Evaluates the data part by part, and adds what only the whole can tell."""
 
-from __future__ import annotations
-
 import gc
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 
 import numpy as np
 from art.estimators.classification import PyTorchClassifier
@@ -26,7 +24,7 @@ from art_geometry.runtime.randomness import seeded
 _MISMATCH_ACCURACY = 0.1
 
 # The reports of one part, one for each radius.
-Measure = Callable[[PyTorchClassifier, Part, Options], list[Report]]
+type Measure = Callable[[PyTorchClassifier, Part, Options], list[Report]]
 
 
 def in_parts(feed: Feed, options: Options, measure: Measure, *, whole: bool = False) -> list[Report]:
@@ -53,7 +51,7 @@ def in_parts(feed: Feed, options: Options, measure: Measure, *, whole: bool = Fa
             ]
             if feed.source.streamed:
                 reports = [_placed(report, done) for report in reports]
-            total = list(map(merged, total, reports)) if total else reports
+            total = list(map(merged, total, reports, strict=True)) if total else reports
             del part  # before the next one is read
             if done:
                 gc.collect()  # a run's objects refer to each other, and would pile up with their arrays
@@ -114,7 +112,7 @@ def _provenance(feed: Feed) -> dict[str, str]:
             mean, std = (np.array2string(np.ravel(v), precision=4, threshold=8) for v in (step.mean, step.std))
             steps.append(f"normalization by mean {mean} and deviation {std}")
     return {
-        "date": datetime.now(timezone.utc).strftime("%Y-%m-%d %H:%M UTC"),
+        "date": datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
         "data": feed.source.description,
         "inputs_hash": feed.inputs_hash.hexdigest(),
         "weights_hash": digest(dict(feed.classifier.model.state_dict())),

@@ -1,7 +1,5 @@
 """One report from those of consecutive parts of the data."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The methods among which graded effort shares out its passes, in the order of a round."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Each point's local geometry."""
 
-from __future__ import annotations
-
 from dataclasses import fields
 from typing import Any
 

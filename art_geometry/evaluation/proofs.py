@@ -1,7 +1,5 @@
 """The exact method as the first step of an evaluation. A point that it proves needs no attack."""
 
-from __future__ import annotations
-
 import time
 from functools import partial
 

@@ -1,7 +1,5 @@
 """Which attacks run on which points. To add a protocol, subclass `Protocol` and list it in `PROTOCOLS`."""
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from functools import partial

@@ -4,8 +4,6 @@ Showing that a point survives is the costly part, and breaking it is cheap. So t
 each point pays for survival once, at the largest radius that it withstands.
 """
 
-from __future__ import annotations
-
 import time
 
 import numpy as np

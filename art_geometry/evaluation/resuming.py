@@ -1,7 +1,5 @@
 """Whether a checkpoint belongs to this evaluation."""
 
-from __future__ import annotations
-
 from dataclasses import astuple
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What stays the same across the radii of one evaluation."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """A record of finished attack batches, from which an interrupted evaluation replays its way back."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +9,7 @@ import torch
 
 from art_geometry.runtime.checkpoints import Checkpoint
 
-Entry = dict[str, np.ndarray]
+type Entry = dict[str, np.ndarray]
 # Each save rewrites the file, so saves are spaced to take at most about this share of the time.
 _SAVING_SHARE = 0.05
 _MOST_LOGIT_CHANGE = 0.02  # of the largest logit, between two kinds of hardware

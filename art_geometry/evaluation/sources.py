@@ -1,7 +1,5 @@
 """Arrays, tables, data sets and loaders, as parts that fit in memory."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Mapping
 from itertools import count, islice

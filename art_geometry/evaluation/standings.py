@@ -1,7 +1,5 @@
 """Each point's standing at one radius, as the stages of a protocol run."""
 
-from __future__ import annotations
-
 import time
 from dataclasses import dataclass, replace
 from functools import partial

@@ -1,7 +1,5 @@
 """What a report says about a table: the threat model by column, and each row's smallest change."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """From the final standings to their report."""
 
-from __future__ import annotations
-
 import functools
 import platform
 from dataclasses import asdict

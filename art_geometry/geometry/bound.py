@@ -1,7 +1,5 @@
 """The isometry paper's bound in the form that trains best: at noisy points, through gates and under a logarithm."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """A threat model with one-way, whole-step and one-hot features."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial

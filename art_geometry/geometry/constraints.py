@@ -1,14 +1,12 @@
 """What makes an input valid, beyond the ball and the box."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from art_geometry.runtime.arguments import require_number
 
-Column = str | int
+type Column = str | int
 
 
 @dataclass(frozen=True, kw_only=True)

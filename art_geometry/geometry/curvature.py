@@ -1,7 +1,5 @@
 """ATRM's metrics: the curvature of each sample's cross-entropy in the input."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

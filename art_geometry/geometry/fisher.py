@@ -1,7 +1,5 @@
 """The Fisher metric pulled back to the input: ``B^T B``, with ``B = diag(s) (J - 1 p^T J)``."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
@@ -10,7 +8,7 @@ from art_geometry.geometry.jacobians import Linearization, Model, over_rows
 from art_geometry.geometry.simplex import root_probabilities, tangent_frame
 from art_geometry.runtime.chunks import require_memory
 
-Scale = Tensor | float
+type Scale = Tensor | float
 
 
 def fisher_gram(at: Linearization, scale: Scale = 1.0, *, graph: bool = False) -> Tensor:

@@ -1,7 +1,5 @@
 """Inputs of any shape, seen as channels-first images."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Per-sample Jacobians: one recorded forward pass, pulled back along many directions with `torch.func.vmap`."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -15,7 +13,7 @@ from art_geometry.runtime.second_order import SecondOrder
 from art_geometry.runtime.speedups import Workload, in_full_precision
 from art_geometry.runtime.trial import TRIAL_ROWS, Trial, naming_checkpoints
 
-Model = Callable[[Tensor], Tensor]
+type Model = Callable[[Tensor], Tensor]
 _LEAST_VECTORIZED = 16
 _TYPICAL_TENSORS = 3  # a pass's activations, in units of its largest tensor
 _LEAST_PULLS_FOR_SPEEDUPS = 256  # these functions keep nothing between calls, so each call pays for the check

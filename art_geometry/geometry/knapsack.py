@@ -5,8 +5,6 @@ the choice is a knapsack problem. Categories and columns of a few whole steps ar
 combinations that no cheaper one beats. The other features share what each combination leaves.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 

@@ -5,8 +5,6 @@ gate. Here the step keeps its value and takes the derivative of a sigmoid. Logit
 stay as they are.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """The partial-isometry penalty of Shi-Garrier, Bouaynaya and Delahaye (2024), exact or with probes."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from numbers import Integral
 

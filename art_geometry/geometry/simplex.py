@@ -3,8 +3,6 @@
 With p = softmax(logits), s = sqrt(p) lies on the unit sphere, where the Fisher metric is four times the Euclidean one.
 """
 
-from __future__ import annotations
-
 import math
 
 import torch

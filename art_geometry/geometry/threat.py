@@ -1,18 +1,14 @@
 """What an attacker may do to an input."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from art_geometry.geometry import vectors
-
-Threat = TypeVar("Threat", bound="ThreatModel")
 
 _REFILLS = 2
 _HIGHEST_SAFE_POWER = 4
@@ -33,7 +29,7 @@ class ThreatModel:
     radius: Tensor
     box: tuple[Tensor, Tensor] | None = None
 
-    def __getitem__(self: Threat, index: slice | Tensor) -> Threat:
+    def __getitem__(self, index: slice | Tensor) -> Self:
         """The threat model of some rows."""
         return self if len(self.radius) == 1 else replace(self, radius=self.radius[index])
 

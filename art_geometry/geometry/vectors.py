@@ -1,7 +1,5 @@
 """Vector operations on each row of a batch, whatever the shape of a row."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

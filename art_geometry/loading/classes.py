@@ -1,7 +1,5 @@
 """From the names of folders and labels to a model's own classes."""
 
-from __future__ import annotations
-
 import difflib
 import json
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Reads a data set as it was saved: through torchvision, from a file of arrays or a table, or from a folder."""
 
-from __future__ import annotations
-
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+lazy from torchvision import datasets
 
 from art_geometry.adapter.arrays import as_numeric
 from art_geometry.loading import photos
@@ -88,7 +87,7 @@ def _arrays(path: Path, split: str, options: FileOptions) -> tuple[Any, Any]:
     if path.suffix.lower() == ".npy":
         try:
             return np.load(path, mmap_mode="r"), None
-        except (ValueError, EOFError):
+        except ValueError, EOFError:
             raise ValueError(f"{path} is damaged, or holds objects. Save an array of numbers or of str.") from None
     if path.suffix.lower() not in _TENSORS:
         return _npz(path, split, options)
@@ -100,7 +99,6 @@ def _arrays(path: Path, split: str, options: FileOptions) -> tuple[Any, Any]:
 
 
 def _named(name: str, split: str, root: str) -> Split:
-    from torchvision import datasets
 
     try:
         if name == "svhn":
@@ -123,7 +121,7 @@ def _npz(path: Path, split: str, options: FileOptions) -> tuple[np.ndarray, np.n
         require_memory(5 * size, torch.device("cpu"), f"Reading {path}", "Save a part of it.")
         try:
             return file[x], None if y is None else file[y]
-        except (ValueError, zipfile.BadZipFile):
+        except ValueError, zipfile.BadZipFile:
             raise ValueError(f"{path} is damaged, or holds objects. Save arrays of numbers or of str.") from None
 
 

@@ -1,7 +1,5 @@
 """Published image classifiers, each with its own size, crop, normalization and class names."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 from collections.abc import Callable, Sequence
@@ -11,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 from torch import nn
+lazy from torchvision import models
 
 from art_geometry.loading.classes import Classes
 from art_geometry.loading.photos import Transform
@@ -25,8 +24,8 @@ class Published(NamedTuple):
     model: nn.Module
     transform: Transform
     description: str
-    mean: Sequence[float]
-    std: Sequence[float]
+    mean: Sequence[float] | np.ndarray
+    std: Sequence[float] | np.ndarray
     classes: Classes | None
 
 
@@ -83,7 +82,6 @@ def _hugging_face(name: str, pretrained: bool, nb_classes: int | None) -> Publis
 
 
 def _torchvision(name: str, pretrained: bool, nb_classes: int | None) -> Published:
-    from torchvision import models
 
     if name not in models.list_models(models):
         raise ValueError(f"torchvision has no classifier {name!r}. They are: {', '.join(models.list_models(models))}.")

@@ -1,7 +1,5 @@
 """A model from the name of its factory, as a classifier, and back to a file."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 import sys

@@ -1,7 +1,5 @@
 """Folders of photos, with one subfolder per class."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -22,7 +20,7 @@ _SUFFIXES = {
 }
 _SPLIT_NAMES = {"train": {"train", "training"}, "test": {"test", "testing", "val", "valid", "validation"}}
 
-Transform = Callable[[Image.Image], Any]
+type Transform = Callable[[Image.Image], Any]
 
 
 class Photos(Dataset):

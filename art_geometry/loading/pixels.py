@@ -1,7 +1,5 @@
 """Saved arrays in the layout and the range that a model takes, or a message that names what is ambiguous."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 
@@ -12,7 +10,7 @@ from art_geometry.adapter.arrays import as_numeric, blocks, may_be_pixels
 from art_geometry.geometry.images import ImageAxes
 from art_geometry.loading.split import Split
 
-Range = Sequence[float]
+type Range = Sequence[float]
 _CHANNELS = (1, 2, 3, 4)
 
 

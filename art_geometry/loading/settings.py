@@ -1,7 +1,5 @@
 """The small JSON files that the command line takes."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import fields
 from pathlib import Path

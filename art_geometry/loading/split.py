@@ -1,7 +1,5 @@
 """A data set as it was saved."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np

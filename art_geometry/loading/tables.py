@@ -1,7 +1,5 @@
 """CSV files as spreadsheets save them. What could be read in two ways is refused, with its line and column."""
 
-from __future__ import annotations
-
 import csv
 import io
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Files of tensors, as training scripts save them. No pickled code is ever run."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import pickle
@@ -34,8 +32,10 @@ def read_tensors(path: str | Path, remedy: str) -> Any:
             return safetensors.torch.load_file(path)
         with torch.serialization.safe_globals(_plain_data()):
             return torch.load(path, "cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError, safetensors.SafetensorError):
-        raise ValueError(f"{path} is damaged, or holds more than tensors. {remedy}") from None
+    except pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError, safetensors.SafetensorError:
+        raise ValueError(
+            f"{path} is damaged, holds more than tensors, or has the format of torch before 1.6. {remedy}"
+        ) from None
 
 
 def save_weights(model: nn.Module, path: str, *, columns: Sequence[str] | None, overwrite: bool) -> None:

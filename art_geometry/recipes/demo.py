@@ -1,7 +1,5 @@
 """Both methods beside plain training, on scikit-learn's digits, with no download."""
 
-from __future__ import annotations
-
 from functools import partial
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Each table and figure of the papers: what is measured on a trained model, and under which name it is saved."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -15,7 +13,7 @@ from art_geometry.recipes import studies
 from art_geometry.recipes.runs import Run
 from art_geometry.reporting.report import Report
 
-Measure = Callable[[Run, PyTorchClassifier, str], Any]
+type Measure = Callable[[Run, PyTorchClassifier, str], Any]
 CHECKED_POINTS = 100
 FIGURE_RADII = [0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4]
 

@@ -1,8 +1,7 @@
 """The papers' networks. Each takes channels-first images in [0, 1] and returns logits."""
 
-from __future__ import annotations
-
 from torch import nn
+lazy from torchvision import models, transforms
 
 
 def small_net(nb_classes: int = 10, *, channels: int = 1, side: int = 28, batchnorm: bool = False) -> nn.Sequential:
@@ -60,7 +59,6 @@ def conv_large(nb_classes: int = 10, *, channels: int = 3, side: int = 32) -> nn
 
 def densenet121(nb_classes: int = 10, *, channels: int = 3, side: int = 32, pretrained: bool = False) -> nn.Sequential:
     """torchvision's DenseNet-121 behind ImageNet's normalization. `pretrained` downloads its ImageNet weights."""
-    from torchvision import models, transforms
 
     if channels != 3 or side < 29:
         raise ValueError(f"DenseNet-121 needs colour images of at least 29 pixels, got {channels} x {side} x {side}.")

@@ -1,7 +1,5 @@
 """An experiment's saved results as a table and a plot, with the paper's figures beside ours."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

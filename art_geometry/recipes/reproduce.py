@@ -1,7 +1,5 @@
 """Runs an experiment, and writes its table and plot."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Tunes and trains a study's models in a folder, from which any part of the work can be resumed."""
 
-from __future__ import annotations
-
 import json
 import warnings
 from collections.abc import Callable
@@ -34,7 +32,7 @@ from art_geometry.trainers.alarms import TrainingWarning
 from art_geometry.trainers.base import Trainer
 from art_geometry.trainers.validation import Validation
 
-Arrays = tuple[np.ndarray, np.ndarray]
+type Arrays = tuple[np.ndarray, np.ndarray]
 _VALIDATION_POINTS, _TUNING_POINTS, _TUNING_EPOCHS = 5000, 15000, 2
 _SMALL_SCHEDULES_RATE = 3e-3
 

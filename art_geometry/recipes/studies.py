@@ -1,7 +1,5 @@
 """The papers' experiments as data: networks, schedules, methods, and the figures that the papers print."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial

@@ -1,7 +1,5 @@
 """Chooses one hyperparameter on a grid that grows for as long as its edge wins."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

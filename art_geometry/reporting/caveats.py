@@ -1,7 +1,5 @@
 """Warnings that know their kind, and print and save as plain text."""
 
-from __future__ import annotations
-
 from enum import Enum
 from typing import Any
 

@@ -1,21 +1,19 @@
 """What `certify` proved."""
 
-from __future__ import annotations
-
 import textwrap
 from dataclasses import dataclass, fields
 from enum import Enum
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy from matplotlib.axes import Axes
+lazy from matplotlib.figure import Figure
+lazy from matplotlib.ticker import PercentFormatter
 
 from art_geometry.reporting import storage
 from art_geometry.reporting.tables import Table, interval, norm_name, printable, radius_text, tag, with_interval
 from art_geometry.runtime.files import PathLike
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+lazy from art_geometry.reporting.plots import NotebookFigure, literal, tidy
 
 _LINE_WIDTH = 100
 
@@ -82,9 +80,6 @@ class Certificates:
 
     def plot(self, axes: Axes | None = None) -> Figure:
         """Draw certified accuracy by radius, with 95% intervals. Between two radii, only the larger one's is proved."""
-        from matplotlib.ticker import PercentFormatter
-
-        from art_geometry.reporting.plots import NotebookFigure, literal, tidy
 
         axes = axes or NotebookFigure(6.4, 3.8).subplots()
         radii, counts = np.array(sorted((radius, count) for radius, (count, *_) in self._counts())).T

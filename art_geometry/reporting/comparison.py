@@ -1,10 +1,11 @@
 """Several reports in one table and one plot."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+
+lazy import pandas as pd
+lazy from matplotlib.axes import Axes
+lazy from matplotlib.figure import Figure
 
 from art_geometry.reporting import exports
 from art_geometry.reporting.curve import RobustnessCurve
@@ -12,20 +13,16 @@ from art_geometry.reporting.display import warning_boxes, warning_paragraphs
 from art_geometry.reporting.report import Report
 from art_geometry.reporting.tables import Table
 from art_geometry.runtime.files import PathLike
+lazy from art_geometry.reporting import plots
 
-if TYPE_CHECKING:
-    import pandas as pd
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-
-Result = Report | RobustnessCurve
+type Result = Report | RobustnessCurve
 
 
 def compare(results: Iterable[Result] | Mapping[str, Result]) -> Comparison:
     """Put reports or curves side by side. A dict's keys replace the models' names."""
     series = []
     for name, result in results.items() if isinstance(results, Mapping) else ((None, r) for r in results):
-        if not isinstance(result, Result):
+        if not isinstance(result, Report | RobustnessCurve):
             raise TypeError(f"results must hold reports or curves, not a {type(result).__name__}.")
         reports = [result] if isinstance(result, Report) else result.reports
         series.append(reports if name is None else [replace(report, name=str(name)) for report in reports])
@@ -42,7 +39,6 @@ class Comparison:
 
     def plot(self, axes: Axes | None = None) -> Figure:
         """Draw bars for reports, or lines if there is a curve among them."""
-        from art_geometry.reporting import plots
 
         if any(len(reports) > 1 for reports in self.series):
             return plots.curves(self.series, axes)

@@ -1,11 +1,11 @@
 """Robust accuracy over a range of radii."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy from matplotlib.axes import Axes
+lazy from matplotlib.figure import Figure
 
 from art_geometry.reporting import storage, wording
 from art_geometry.reporting.caveats import Caveat, Doubt
@@ -14,10 +14,8 @@ from art_geometry.reporting.gates import GateResult
 from art_geometry.reporting.report import Report
 from art_geometry.reporting.tables import Table, norm_name, printable, tag
 from art_geometry.runtime.files import PathLike
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+lazy from art_geometry.reporting.page import page
+lazy from art_geometry.reporting.plots import curves
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -71,7 +69,6 @@ class RobustnessCurve:
 
     def plot(self, axes: Axes | None = None) -> Figure:
         """Draw the curve with its 95% band, on `axes` or on a new figure."""
-        from art_geometry.reporting.plots import curves
 
         figure = curves([self.reports], axes)
         if self.distances is not None:
@@ -95,7 +92,6 @@ class RobustnessCurve:
 
     def save_html(self, path: PathLike, *, gate: GateResult | None = None, overwrite: bool = False) -> None:
         """Write one self-contained page with the curve, the warnings and a grid of examples."""
-        from art_geometry.reporting.page import page
 
         median = None if self.distances is None else self.median_distance
         html = page(self.reports, self.warnings, gate, plot=self.plot, median_distance=median)

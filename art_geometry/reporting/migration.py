@@ -1,7 +1,5 @@
 """Brings the content of an older file to today's format."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

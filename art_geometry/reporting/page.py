@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import jinja2
 import numpy as np
+lazy from matplotlib.axes import Axes
 
 from art_geometry.reporting import display, pictures, plots, wording
 from art_geometry.reporting.caveats import Caveat
@@ -16,8 +17,6 @@ from art_geometry.reporting.gates import GateResult
 from art_geometry.reporting.tables import Table, encodable, number_text
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
     from art_geometry.reporting.report import Report
 
 _TEMPLATES = jinja2.Environment(

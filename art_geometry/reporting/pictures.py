@@ -1,7 +1,5 @@
 """An input, its example and their difference as images for a page."""
 
-from __future__ import annotations
-
 import base64
 import io
 

@@ -1,16 +1,12 @@
 """Each point's local geometry, as a table and a plot."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
+lazy from matplotlib.figure import Figure
 
 from art_geometry.reporting.tables import Table
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+lazy from art_geometry.reporting.plots import NotebookFigure, tidy
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,7 +31,6 @@ class Profile:
 
     def plot(self) -> Figure:
         """Draw the spectrum's quartiles, and a histogram of each other quantity."""
-        from art_geometry.reporting.plots import NotebookFigure, tidy
 
         figure = NotebookFigure(8, 5.2)
         first, *others = figure.subplots(2, 2).flat

@@ -1,12 +1,11 @@
 """What an evaluation found."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, fields
 from enum import Enum
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy import pandas as pd
 
 from art_geometry.reporting import display, exports, storage
 from art_geometry.reporting.caveats import Caveat
@@ -15,9 +14,7 @@ from art_geometry.reporting.tables import (
     interval,
 )
 from art_geometry.runtime.files import PathLike
-
-if TYPE_CHECKING:
-    import pandas as pd
+lazy from art_geometry.reporting.page import page
 
 POINT_FIELDS = ("ids", "labels", "predicted", "outcome", "broken_by", "x_adv", "proved")
 GALLERY_FIELDS = ("gallery", "gallery_inputs", "gallery_examples", "gallery_predictions", "gallery_confidences")
@@ -167,7 +164,6 @@ class Report:
 
     def save_html(self, path: PathLike, *, gate: GateResult | None = None, overwrite: bool = False) -> None:
         """Write one self-contained page with the verdict, the result of a `gate`, the warnings and examples."""
-        from art_geometry.reporting.page import page
 
         storage.write_text(path, page([self], self.warnings, gate), overwrite)
 

@@ -1,14 +1,12 @@
 """Versioned JSON files, with arrays stored exactly."""
 
-from __future__ import annotations
-
 import base64
 import json
 import math
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +17,6 @@ from art_geometry.runtime.chunks import require_memory
 from art_geometry.runtime.files import PathLike, atomic_writer
 
 VERSIONS = {"report": 2, "curve": 2, "result": 1, "certificates": 1}
-Loaded = TypeVar("Loaded")
 
 
 def write_text(path: PathLike, text: str, overwrite: bool) -> None:
@@ -34,7 +31,7 @@ def dumps(kind: str, content: dict[str, Any]) -> str:
     )
 
 
-def load(path: PathLike, kind: str, build: Callable[[dict[str, Any]], Loaded]) -> Loaded:
+def load[Loaded](path: PathLike, kind: str, build: Callable[[dict[str, Any]], Loaded]) -> Loaded:
     try:
         content = json.loads(Path(path).read_bytes(), object_hook=_decode)
     except (ValueError, TypeError, KeyError, RecursionError, zlib.error) as error:

@@ -1,7 +1,5 @@
 """Figures with their intervals, and tables as text or HTML. Users' text is escaped here and nowhere else."""
 
-from __future__ import annotations
-
 import html
 import math
 from collections.abc import Sequence
@@ -67,7 +65,8 @@ class Table(NamedTuple):
         lines.insert(1, ["-" * width for width in widths])
         justify = str.ljust if self.of_words else str.rjust
         return "\n".join(
-            "  ".join([line[0].ljust(widths[0]), *map(justify, line[1:], widths[1:])]).rstrip() for line in lines
+            "  ".join([line[0].ljust(widths[0]), *map(justify, line[1:], widths[1:], strict=True)]).rstrip()
+            for line in lines
         )
 
     def html(self) -> str:

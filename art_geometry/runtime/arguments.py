@@ -1,7 +1,5 @@
 """Checks on the values of arguments. Each error names the argument."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection
 from numbers import Integral, Real

@@ -1,7 +1,5 @@
 """Train-mode BatchNorm whose batch statistics are constant in the input and differentiable in the weights."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any

@@ -1,7 +1,5 @@
 """Versioned checkpoint files that know which run they belong to."""
 
-from __future__ import annotations
-
 import hashlib
 import re
 import tempfile

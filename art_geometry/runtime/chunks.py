@@ -1,17 +1,12 @@
 """How much work goes through the model at once."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 import psutil
 import torch
 
 from art_geometry.runtime.switch import Speedup, allowed_speedups
-
-Result = TypeVar("Result")
 
 # The allocator maps a much larger tensor afresh for each pass, and it leaves the CPU's cache.
 _CPU_TENSOR_BYTES = 16 * 2**20
@@ -41,7 +36,7 @@ def items_in_memory(device: torch.device, item_bytes: float) -> int:
     return max(1, int(budget / max(item_bytes, 1)))
 
 
-def in_chunks(work: Callable[[slice], Result], total: int, size: int) -> Iterator[Result]:
+def in_chunks[Result](work: Callable[[slice], Result], total: int, size: int) -> Iterator[Result]:
     """`work` on consecutive, evenly sized slices of `range(total)`. Running out of memory halves the slices."""
     start = 0
     while start < total:

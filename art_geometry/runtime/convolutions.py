@@ -1,7 +1,5 @@
 """Quicker forms of a convolution's gradient in its input."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -13,7 +11,7 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.nn.grad import conv2d_weight
 
-Pair = tuple[int, int]
+type Pair = tuple[int, int]
 _THIN_CHANNELS = 4
 _LEAST_BLOCK_SIDE = 4
 

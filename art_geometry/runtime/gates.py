@@ -3,8 +3,6 @@
 A step shows nothing of a gate that is about to open or close. Softening it changes derivatives, and never a value.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from numbers import Real
@@ -41,7 +39,7 @@ class Gate(NamedTuple):
 
 
 # Takes the pre-activation, the gate and whether it works in place. Returns the gate's value, with other derivatives.
-Soften = Callable[[Tensor, Gate, bool], Tensor]
+type Soften = Callable[[Tensor, Gate, bool], Tensor]
 
 
 def gate_rules(soften: Soften) -> Rules:

@@ -1,7 +1,5 @@
 """Changes how torch computes some of its functions while a model's own `forward` runs. The model is never edited."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, TypeGuard
@@ -12,9 +10,9 @@ from torch import Tensor
 from torch.autograd.graph import disable_saved_tensors_hooks, saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
-Forward = Callable[[Tensor], Tensor]
+type Forward = Callable[[Tensor], Tensor]
 # A rule takes `proceed`, the call that it stands in for, and then that call's own arguments.
-Rules = Mapping[Any, Callable[..., Any]]
+type Rules = Mapping[Any, Callable[..., Any]]
 _VIEW_OR_COPY = {torch.flatten, torch.ravel, torch.reshape} | {
     getattr(Tensor, name)
     for name in ("flatten", "ravel", "reshape", "reshape_as", "contiguous", "to", "float", "type", "type_as")

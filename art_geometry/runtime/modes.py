@@ -1,7 +1,5 @@
 """Temporary changes to a model and to torch's settings, each undone on exit."""
 
-from __future__ import annotations
-
 import sys
 import threading
 from collections.abc import Iterator

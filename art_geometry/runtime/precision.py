@@ -1,7 +1,5 @@
 """What a device does with low precision."""
 
-from __future__ import annotations
-
 import torch
 
 _TF32_ROUNDING = 2**-8  # by default, a GPU's float32 convolutions keep only 10 bits of each factor

@@ -1,7 +1,5 @@
 """Quicker forms of the matrix products in dense layers and attention, on the CPU."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

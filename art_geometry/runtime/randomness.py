@@ -1,7 +1,5 @@
 """The global random generators, which a call may draw from but never leaves reseeded."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager

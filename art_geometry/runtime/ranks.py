@@ -1,18 +1,14 @@
 """Work across the processes of torch.distributed. Without a process group, each function is the identity."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from tqdm.auto import tqdm
-
-Value = TypeVar("Value")
 
 
 def start_device(name: str) -> torch.device:
@@ -76,7 +72,7 @@ def shard() -> slice:
     return slice(index(), None, count())
 
 
-def gather(value: Value) -> list[Value]:
+def gather[Value](value: Value) -> list[Value]:
     """Every rank's `value`, on every rank."""
     if count() == 1:
         return [value]
@@ -85,7 +81,7 @@ def gather(value: Value) -> list[Value]:
     return values
 
 
-def from_first(value: Value) -> Value:
+def from_first[Value](value: Value) -> Value:
     if count() == 1:
         return value
     values = [value]

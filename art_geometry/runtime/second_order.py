@@ -1,7 +1,5 @@
 """What a model needs for each row to have a Jacobian of its own, which can be differentiated again."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

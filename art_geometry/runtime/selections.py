@@ -3,8 +3,6 @@
 Both only select values. torch's own double backward sends a tensor of zeros back through each for every direction.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Which speed-ups a model gets. Each must first reproduce the plain pass, and otherwise gives way to it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -20,7 +18,7 @@ from art_geometry.runtime.switch import Speedup, allowed_speedups
 from art_geometry.runtime.trial import Observation, Trial
 from art_geometry.runtime.weights import WeightForms, foldable
 
-MixedPrecision = bool | Literal["auto"]
+type MixedPrecision = bool | Literal["auto"]
 
 # Smaller jobs are over before the checks have paid for themselves, and smaller calls cost mostly Python's time.
 _LEAST_TRIALS_OF_WORK, _LEAST_MULTIPLICATIONS_PER_CALL = 12, 2**20

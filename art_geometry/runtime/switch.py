@@ -1,7 +1,5 @@
 """The speed-ups by name, and the one switch for them all."""
 
-from __future__ import annotations
-
 import os
 from enum import Enum
 

@@ -1,7 +1,5 @@
 """One plain pass on a few real rows: what a model does, and the reference that each speed-up has to reproduce."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext

@@ -1,7 +1,5 @@
 """Hands each convolution and dense layer its weight in a quicker form: folded, channels last or in bfloat16."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """ATRM on tensors: steepest ascent of the loss under a metric made from its curvature."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
@@ -24,7 +22,7 @@ _FINISHING_STEPS = 3
 _FIRST_TRAINING_STEP = 1.25  # in radii: from a random start, it takes most features to the ball's surface
 _FIRST_SHARPNESS, _SHARPENING = 4.0, 1.25
 
-Observer = Callable[[int, Tensor, Tensor], None]
+type Observer = Callable[[int, Tensor, Tensor], None]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """The attacks of Croce and Hein's AutoAttack, one at a time, on tensors. Only this module imports pyautoattack."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable
 from functools import partial

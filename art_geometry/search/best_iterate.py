@@ -1,7 +1,5 @@
 """Keeps each row's best point of a search."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

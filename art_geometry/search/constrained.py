@@ -1,7 +1,5 @@
 """The search under constraints. Rounding would swallow short steps, so it jumps between valid points."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 

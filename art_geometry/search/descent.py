@@ -1,7 +1,5 @@
 """Projected gradient descent on the margins of chosen pairs."""
 
-from __future__ import annotations
-
 import math
 from enum import Enum, auto
 from typing import NamedTuple

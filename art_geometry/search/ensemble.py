@@ -1,7 +1,5 @@
 """Which attacks make up a full evaluation, and what it may be called."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """A fixed schedule of descents, which spends its passes on the pairs that are nearest to a flip."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import NamedTuple

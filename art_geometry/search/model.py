@@ -1,7 +1,5 @@
 """All that a search knows of a model: logits, and their derivatives in the input."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace

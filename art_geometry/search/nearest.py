@@ -1,7 +1,5 @@
 """Each point's nearest example. Descent on a margin, in a ball whose radius follows the boundary by Newton's rule."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

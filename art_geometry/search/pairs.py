@@ -1,7 +1,5 @@
 """How near each point has come to each rival class. A point and one rival are a pair."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """A step without gradients: probe each feature, or each tile of a large image, and follow the slopes that show."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

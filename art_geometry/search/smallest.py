@@ -1,7 +1,5 @@
 """From any example on a table's row to one that changes few columns, and those little."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import torch

@@ -1,7 +1,5 @@
 """Input gradients through softened gates, which see the gates that are about to open. The values stay exact."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """The one-step spectral attack of Zhao et al. (2019)."""
 
-from __future__ import annotations
-
 import torch
 
 from art_geometry.geometry import vectors

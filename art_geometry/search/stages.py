@@ -1,7 +1,5 @@
 """What a search is given and what it returns, and the one place where its claim is projected and verified."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -70,7 +68,7 @@ class Attempt(NamedTuple):
 
 
 # From examples and labels to which are misclassified, and which gave no prediction.
-Verdicts = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+type Verdicts = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
 def attempt(stage: Stage, model: SearchModel, points: Points, verdicts: Verdicts) -> Attempt:

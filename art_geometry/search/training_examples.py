@@ -1,7 +1,5 @@
 """ATRM's training examples as a function on tensors, for a training loop of the user's own."""
 
-from __future__ import annotations
-
 import math
 from contextlib import nullcontext
 

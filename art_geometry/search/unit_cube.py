@@ -1,7 +1,5 @@
 """The classifier as pyautoattack expects it: float32, channels first, in [0, 1], with one scalar eps."""
 
-from __future__ import annotations
-
 import math
 from functools import partial
 

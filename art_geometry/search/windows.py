@@ -4,8 +4,6 @@ Unlike pyautoattack's, it takes any threat model, aims at a given rival, can sta
 window apart, and reaches the last row and column.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch

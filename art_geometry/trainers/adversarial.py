@@ -1,7 +1,5 @@
 """Adversarial examples for a training batch."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any

@@ -1,7 +1,5 @@
 """Warnings for a run whose training figures look better than the model is."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections.abc import Iterable, Iterator
@@ -32,7 +30,7 @@ class Fault(Enum):
 
 
 # A fall from a later best epoch is another occurrence.
-Occurrence = Fault | tuple[Fault, float]
+type Occurrence = Fault | tuple[Fault, float]
 
 
 class Alarms:

@@ -1,7 +1,5 @@
 """Adversarial training with ATRM's step."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any

@@ -1,7 +1,5 @@
 """The user's transform of each training batch."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """The ART interface that all our trainers share."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import fields
 from typing import Any

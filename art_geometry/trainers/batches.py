@@ -1,7 +1,5 @@
 """Training data as an epoch of batches, from arrays, an ART generator or a torch DataLoader."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -175,4 +173,4 @@ def _length(loader: Any) -> int:
         return 0
 
 
-Source = ArraySource | GeneratorSource
+type Source = ArraySource | GeneratorSource

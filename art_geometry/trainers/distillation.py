@@ -1,7 +1,5 @@
 """Defensive distillation (Papernot et al. 2016)."""
 
-from __future__ import annotations
-
 import copy
 from dataclasses import replace
 from typing import Any

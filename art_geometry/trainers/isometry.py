@@ -1,7 +1,5 @@
 """Training with the partial-isometry penalty."""
 
-from __future__ import annotations
-
 import warnings
 from typing import Any
 

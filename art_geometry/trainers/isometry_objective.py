@@ -1,7 +1,5 @@
 """One batch's loss and isometry penalty, from the same forward pass."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 

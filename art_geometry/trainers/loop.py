@@ -1,7 +1,5 @@
 """The training loop that every method runs on."""
 
-from __future__ import annotations
-
 import copy
 import time
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Tries the model after each epoch as a user would: on clean inputs, and under a search that it was not trained on."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

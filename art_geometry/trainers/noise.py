@@ -1,7 +1,5 @@
 """Gaussian noise on training inputs, and whether a model can take the inputs that it puts outside the box."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import torch

@@ -1,7 +1,5 @@
 """What a training method has to provide."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -19,8 +17,8 @@ from art_geometry.runtime.modes import kept_buffers
 from art_geometry.search.stages import Points
 from art_geometry.trainers.trainee import Trainee
 
-Terms = Iterator[dict[str, Tensor]]
-Penalty = Callable[[Model, Tensor, Tensor], Tensor]
+type Terms = Iterator[dict[str, Tensor]]
+type Penalty = Callable[[Model, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)

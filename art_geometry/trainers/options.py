@@ -1,7 +1,5 @@
 """The options of a training run."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +9,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from art_geometry.runtime.arguments import require_choice, require_integer, require_number
 from art_geometry.runtime.files import PathLike
 
-Record = dict[str, float]
+type Record = dict[str, float]
 
 
 def is_auto(value: Any) -> bool:

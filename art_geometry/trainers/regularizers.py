@@ -1,7 +1,5 @@
 """The regularizers with which the two papers compare their methods."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

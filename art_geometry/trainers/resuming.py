@@ -1,7 +1,5 @@
 """Whether a checkpoint belongs to this training run."""
 
-from __future__ import annotations
-
 import inspect
 from typing import Any
 

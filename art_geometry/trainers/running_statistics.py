@@ -1,7 +1,5 @@
 """Measures BatchNorm's running statistics afresh, where those from training do not fit the model that is delivered."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """What is measured after each epoch, and under which threat model."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

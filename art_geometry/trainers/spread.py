@@ -1,7 +1,5 @@
 """The size and shape of the training data, from which the isometry penalty takes its defaults."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

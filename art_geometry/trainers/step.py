@@ -1,7 +1,5 @@
 """One optimizer step, taken only if its loss and gradient are finite."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import torch

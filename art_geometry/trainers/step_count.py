@@ -1,7 +1,5 @@
 """How many steps the training attack takes: as few as still find what a long search finds."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from art_geometry.runtime import ranks

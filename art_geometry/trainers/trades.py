@@ -1,7 +1,5 @@
 """TRADES (Zhang et al. 2019), and FIRE (Picot et al. 2022), which measures its change by the Fisher-Rao distance."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any

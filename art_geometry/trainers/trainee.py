@@ -1,7 +1,5 @@
 """The model under training, with the speed-ups that have passed their check in each mode in which it runs."""
 
-from __future__ import annotations
-
 from functools import cached_property
 
 from art_geometry.adapter.network import Network

@@ -1,7 +1,5 @@
 """Clean and robust accuracy, quick enough for every epoch."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -25,7 +23,7 @@ from art_geometry.search.model import SearchModel
 from art_geometry.trainers.batches import GeneratorSource
 
 ROBUST_POINTS, _BATCH_SIZE = 500, 250
-Arrays = tuple[np.ndarray, np.ndarray]
+type Arrays = tuple[np.ndarray, np.ndarray]
 
 
 def robust_accuracy(network: Network, model: SearchModel, data: Arrays, threat: ThreatModel, rows: np.ndarray) -> float:
