@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import settings
+from pyautoattack.square import SquareAttack
 
 from tests.support import DEVICE
 
@@ -15,6 +16,19 @@ torch.backends.cudnn.allow_tf32 = False
 def _seed():
     np.random.seed(0)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _short_square(request, monkeypatch):
+    """Square's 5,000 queries take seconds on any model, and most tests only need it to run."""
+    if "full_square" not in request.keywords:
+        run = SquareAttack.attack_single_run
+
+        def shortened(attack, x, y):
+            attack.n_queries = 300
+            return run(attack, x, y)
+
+        monkeypatch.setattr(SquareAttack, "attack_single_run", shortened)
 
 
 @pytest.fixture

@@ -23,6 +23,7 @@ def staircase(x):
 
 
 @pytest.mark.parametrize(("norm", "name", "eps", "before"), [(np.inf, "Linf", 0.1, [staircase]), (2, "L2", 0.5, [])])
+@pytest.mark.full_square
 def test_standard_protocol_is_pyautoattack(norm, name, eps, before):
     classifier, x, y = digits_classifier(before), X[:40], Y[:40]
     direct = pyautoattack.AutoAttack(classifier.model.eval(), norm=name, eps=eps, seed=3, device=DEVICE)
