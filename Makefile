@@ -8,7 +8,7 @@ demo: $(VENV)/.package
 	$(BIN)/art-geometry demo --html build/demo.html --force
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

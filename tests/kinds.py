@@ -161,7 +161,7 @@ KINDS = {
     "BatchNorm and dropout": Kind(lambda: cnn(nn.BatchNorm2d(6), nn.Dropout(0.1)), IMAGE),
     "ResNet": Kind(resnet, IMAGE, lr=1e-3),
     "DenseNet": Kind(lambda: models.DenseNet(4, (1, 1), 8, 2, num_classes=3), IMAGE),
-    "MobileNetV3": Kind(mobilenet, IMAGE, epochs=40),
+    "MobileNetV3": Kind(mobilenet, IMAGE, lr=5e-3, epochs=40),
     "ViT": Kind(lambda: models.VisionTransformer(8, 4, 1, 2, 16, 16, num_classes=3), IMAGE),
     "LSTM": Kind(lambda: Recurrent(nn.LSTM), (3, 4), lr=3e-2),
     "GRU": Kind(lambda: Recurrent(nn.GRU), (3, 4), lr=3e-2),

@@ -47,10 +47,16 @@ def fresh(name):
     return kind, classifier, x, y, mask
 
 
+def repeated(kind, x, y):
+    """Rows for half of the kind's epochs, since the search after each epoch costs more than its steps."""
+    rows = np.tile(np.arange(len(x)), -(-kind.epochs // 2))
+    return x[rows], y[rows]
+
+
 @functools.cache
 def trained(name):
     kind, classifier, x, y, mask = fresh(name)
-    ag.Trainer(classifier).fit(x, y, batch_size=16, nb_epochs=kind.epochs, verbose=False)
+    ag.Trainer(classifier).fit(*repeated(kind, x, y), batch_size=16, nb_epochs=2, verbose=False)
     assert (scores(classifier, x).argmax(1) == y).mean() > 0.9
     return kind, classifier, x[:6], y[:6], mask
 
@@ -144,8 +150,9 @@ def test_trainer(name, trainer):
         with pytest.raises(ValueError, match=f"{kind.no_second_derivative}.* or (pass|use)"):
             method.fit(x, y)
         return
+    x, y = repeated(kind, x, y)
     with left_as_found(classifier, x, y, mask, training=True):
-        method.fit(x, y, batch_size=16, nb_epochs=kind.epochs, verbose=False)
+        method.fit(x, y, batch_size=16, nb_epochs=2, verbose=False)
     assert (scores(classifier, x).argmax(1) == y).mean() > 0.8
 
 

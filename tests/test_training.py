@@ -1,3 +1,4 @@
+import functools
 import warnings
 
 import numpy as np
@@ -58,14 +59,17 @@ METHODS = {
 }
 
 
+@functools.cache
+def accuracies_after(make):
+    classifier = new()
+    make(classifier).fit(X, Y, **QUICK | {"nb_epochs": 15})
+    return accuracy(classifier, X_TEST, Y_TEST), robust_accuracy(classifier)
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_is_more_robust_than_plain_training(method):
-    results = []
-    for make in (ag.Trainer, METHODS[method]):
-        classifier = new()
-        make(classifier).fit(X, Y, **QUICK | {"nb_epochs": 15})
-        results.append(np.array([accuracy(classifier, X_TEST, Y_TEST), robust_accuracy(classifier)]))
-    assert results[1][0] > results[0][0] - 0.05 and results[1][1] > results[0][1] + 0.05
+    (clean, robust), (plain_clean, plain_robust) = accuracies_after(METHODS[method]), accuracies_after(ag.Trainer)
+    assert clean > plain_clean - 0.05 and robust > plain_robust + 0.05
 
 
 @pytest.mark.parametrize("chunk_bytes", [2**30, 2**12])
