@@ -26,7 +26,7 @@ def table(header, rows):
 
 def commit():
     commits = {row["commit"] for path in RESULTS.glob("*.json") for row in with_commits(path.stem).values()}
-    return f"Every figure was measured on the library at commit {' or '.join(sorted(commits))}."
+    return f"Each raw result names the commit of the library on which it was measured: {', '.join(sorted(commits))}."
 
 
 def strongest(result):
