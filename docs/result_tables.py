@@ -71,8 +71,8 @@ def long_runs():
 
 def recipe():
     result = stored("training")["MNIST at 0.3, recipe"]
-    figures = result["clean"], *(result["robust"][key][0] for key in ("fast", "standard on 500"))
-    header = ["Clean (%)", "Fast, all 10,000 (%)", "AutoAttack, first 500 (%)", "CPU minutes"]
+    figures = result["clean"], *(result["robust"][key][0] for key in ("fast", "fast on 500", "standard on 500"))
+    header = ["Clean (%)", "Fast, all 10,000 (%)", "Fast, first 500 (%)", "AutoAttack, first 500 (%)", "CPU minutes"]
     return table(header, [[*(f"{value:.2f}" for value in figures), f"{result['seconds'] / 60:.0f}"]])
 
 
